@@ -18,8 +18,8 @@ use rlhf_kernels::{
     Segments, Weight,
 };
 use rlhf_model::{
-    Config, EngineConfig, Gradients, Head, Limits, Model, Options, Pack, Request, Sampling, Sequence, Training,
-    micro_batches,
+    BatchLimits, EngineConfig, EngineRequest, Gradients, Head, Model, ModelConfig, ModelOptions, PackedBatch, Sampling,
+    Sequence, Training, micro_batches,
 };
 use serde_json::json;
 
@@ -31,7 +31,7 @@ const HIDDEN: usize = 576;
 const INTERMEDIATE: usize = 1536;
 const VOCABULARY: usize = 49_152;
 const TOKENS: usize = 768;
-const LIMITS: Limits = Limits { tokens: 1024, sequences: 128, share_prefixes: true };
+const LIMITS: BatchLimits = BatchLimits { tokens: 1024, sequences: 128, share_prefixes: true };
 
 fn random(shape: &[usize]) -> Tensor {
     Tensor::rand(-1f32, 1.0, shape, &Device::Cpu).unwrap()
@@ -61,8 +61,9 @@ impl Backend {
             "num_hidden_layers": 30, "num_attention_heads": HEADS.query, "num_key_value_heads": HEADS.key,
             "tie_word_embeddings": true,
         });
-        let config = Config::parse(serde_json::from_value(json).unwrap()).unwrap();
-        let options = Options { kernels: self.kernels.clone(), ..Options::new(Head::Language, Training::Full) };
+        let config = ModelConfig::parse(serde_json::from_value(json).unwrap()).unwrap();
+        let options =
+            ModelOptions { kernels: self.kernels.clone(), ..ModelOptions::new(Head::Language, Training::Full) };
         Model::random(config, options, 0).unwrap()
     }
 
@@ -156,7 +157,7 @@ fn packing(criterion: &mut Criterion) {
     let sequences: Vec<Sequence> =
         (0..1024).map(|index| Sequence { prompt: &prompts[index / 8], response: &responses[index] }).collect();
     let pack = |members: Vec<usize>| {
-        Pack::new(&members.iter().map(|&index| sequences[index]).collect::<Vec<_>>(), true).unwrap()
+        PackedBatch::new(&members.iter().map(|&index| sequences[index]).collect::<Vec<_>>(), true).unwrap()
     };
     criterion.bench_function("packing/128x8", |bencher| {
         bencher.iter(|| micro_batches(&sequences, LIMITS).into_iter().map(pack).collect::<Vec<_>>());
@@ -170,7 +171,7 @@ fn training(criterion: &mut Criterion, backend: &Backend) {
     let tokens = token_sequences(4, 0, TOKENS as u32 / 4);
     let sequences: Vec<Sequence> =
         tokens.iter().map(|run| Sequence { prompt: &run[..96], response: &run[96..] }).collect();
-    let pack = Pack::new(&sequences, true).unwrap();
+    let pack = PackedBatch::new(&sequences, true).unwrap();
     let pass = |_, sums: &Gradients| {
         let pass = model.policy_pass(&pack, 1.0)?;
         let d_stats = vec![0.01; pass.stats.len()];
@@ -187,8 +188,8 @@ fn sampling(criterion: &mut Criterion, backend: &Backend) {
     let name = &backend.name;
     let model = LazyCell::new(|| backend.model());
     let prompts = token_sequences(16, 24, 110);
-    let requests: Vec<Request> =
-        prompts.iter().zip(0..).map(|(prompt, row)| Request { prompt, streams: vec![[row; 4]] }).collect();
+    let requests: Vec<EngineRequest> =
+        prompts.iter().zip(0..).map(|(prompt, row)| EngineRequest { prompt, streams: vec![[row; 4]] }).collect();
     let sampling = Sampling { temperature: 1.0, top_k: None, top_p: 1.0 };
     let config = EngineConfig {
         sampling,

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use candle_core::{DType, Device, Tensor};
-use rlhf_host::{Instance, Registry, Spec};
+use rlhf_host::{Instance, PluginSpec, Registry};
 use serde_json::Value;
 
 /// Returns the absolute form of a path that is relative to the repository's root.
@@ -37,7 +37,7 @@ pub fn norm(tensor: &Tensor) -> f64 {
 
 /// Creates a built-in plugin from a spec such as `gae:lam=0.9`.
 pub fn plugin(spec: &str) -> Instance {
-    let spec: Spec = spec.parse().unwrap();
+    let spec: PluginSpec = spec.parse().unwrap();
     let descriptor = Registry::search(&[]).unwrap().find(&spec, None).unwrap();
     Instance::create(&descriptor, &spec.params).unwrap()
 }
@@ -46,16 +46,14 @@ pub fn plugin(spec: &str) -> Instance {
 pub const LAUNCHERS: [&str; 2] = ["mpirun.mpich", "mpirun.openmpi"];
 
 /// These variables let Open MPI run as root, and with more ranks than cores.
-// RENAME: OPEN_MPI_CONTAINER_ENV
-pub const OPEN_MPI_LEAVE: [(&str, &str); 3] = [
+pub const OPEN_MPI_CONTAINER_ENV: [(&str, &str); 3] = [
     ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
     ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
     ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
 ];
 
 /// Returns the path of a program in the Python environment that `.ci/run` and `.ci/full` install.
-// RENAME: python_tool
-pub fn tool(name: &str) -> PathBuf {
+pub fn python_tool(name: &str) -> PathBuf {
     let cache = std::env::var_os("XDG_CACHE_HOME").map_or(std::env::home_dir().unwrap().join(".cache"), PathBuf::from);
     cache.join("rlhf-tools/bin").join(name)
 }
@@ -143,7 +141,7 @@ impl Sandbox {
     /// Returns a command that runs `launcher` in the sandbox, for tests that start the ranks themselves.
     pub fn mpirun(&self, launcher: &str) -> Command {
         let mut command = Command::new(launcher);
-        command.current_dir(self.folder.path()).envs(self.env.iter().cloned()).envs(OPEN_MPI_LEAVE);
+        command.current_dir(self.folder.path()).envs(self.env.iter().cloned()).envs(OPEN_MPI_CONTAINER_ENV);
         command
     }
 
@@ -156,13 +154,12 @@ impl Sandbox {
     }
 
     /// Concatenates every file in and below a folder. Bytes that are not UTF-8 are replaced.
-    // RENAME: read_all_files
-    pub fn all_bytes(&self, folder: &str) -> String {
+    pub fn read_all_files(&self, folder: &str) -> String {
         let mut text = String::new();
         for entry in self.path(folder).read_dir().unwrap() {
             let path = entry.unwrap().path();
             if path.is_dir() {
-                text += &self.all_bytes(path.to_str().unwrap());
+                text += &self.read_all_files(path.to_str().unwrap());
             } else {
                 text += &String::from_utf8_lossy(&std::fs::read(path).unwrap());
             }
@@ -204,8 +201,7 @@ impl Sandbox {
     }
 
     /// Returns whether two model folders hold bit-identical weights.
-    // RENAME: has_same_weights
-    pub fn same_bits(&self, a: &str, b: &str) -> bool {
+    pub fn has_same_weights(&self, a: &str, b: &str) -> bool {
         let [a, b] = [a, b].map(|model| std::fs::read(self.path(model).join("model.safetensors")).unwrap());
         a == b
     }
@@ -245,8 +241,7 @@ impl Sandbox {
     /// Runs `rlhf`, and asserts that it exits with an error, not a crash, and prints each of `fragments`. Returns its
     /// standard output followed by its standard error.
     #[track_caller]
-    // RENAME: run_expecting_error
-    pub fn refuse(&self, arguments: &str, fragments: &[&str]) -> String {
+    pub fn run_expecting_error(&self, arguments: &str, fragments: &[&str]) -> String {
         let output = self.command(arguments).output().unwrap();
         let text = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap()).concat();
         assert_eq!(output.status.code(), Some(1), "rlhf {arguments}\n{text}");
@@ -277,8 +272,7 @@ impl Sandbox {
 
     /// Returns the rows of a dataset, as `rlhf data show --json` prints them.
     #[track_caller]
-    // RENAME: data_show_json
-    pub fn shown(&self, file: &str) -> Vec<Value> {
+    pub fn data_show_json(&self, file: &str) -> Vec<Value> {
         json_lines(&self.run(&format!("data show --json {file}")).stdout)
     }
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use rlhf_kernels::{driver, gpu};
-use rlhf_process::own_program;
+use rlhf_process::current_executable;
 
 /// A hash of the sources that this binary was built from.
 const SOURCES: &str = env!("RLHF_SOURCES");
@@ -15,7 +15,7 @@ const HANDED_OVER: &str = "RLHF_HANDED_OVER_BY";
 
 /// It returns only if this process is to do the work.
 pub fn to_cuda() -> Result<()> {
-    let cuda = own_program()?.with_file_name("rlhf-cuda");
+    let cuda = current_executable()?.with_file_name("rlhf-cuda");
     if gpu::HAS_CUDA {
         ensure!(
             std::env::var_os(HANDED_OVER).is_none_or(|sources| sources == SOURCES),
@@ -25,7 +25,7 @@ pub fn to_cuda() -> Result<()> {
         return Ok(());
     }
     // The second condition keeps a misnamed copy of this binary from starting itself for ever.
-    if !cuda.exists() || cuda == own_program()? || !driver::probe().is_some_and(|driver| driver.is_recent()) {
+    if !cuda.exists() || cuda == current_executable()? || !driver::probe().is_some_and(|driver| driver.is_recent()) {
         return Ok(());
     }
     let error = Command::new(&cuda).arg0("rlhf").args(std::env::args_os().skip(1)).env(HANDED_OVER, SOURCES).exec();

@@ -29,7 +29,7 @@ fn main() -> ExitCode {
         Ok(cli) => cli.command,
         Err(error) if error.use_stderr() => cli::with_trl_hint(error).exit(),
         Err(help) => {
-            console::note_written(help.print());
+            console::record_write_result(help.print());
             return ranks::leave(World::default(), Ok(()));
         }
     };

@@ -15,16 +15,16 @@ pub fn join(requested: Option<NonZeroU16>) -> Result<World> {
     {
         process::exit(status.into());
     }
-    World::join()
+    World::init()
 }
 
 /// Several ranks share a terminal, so only the first prints. They may also share cores, which are divided among them.
 pub fn share_node(world: World) -> Result<()> {
-    if !world.all.is_leader() {
+    if !world.group.is_leader() {
         console::mute();
     }
-    if world.all.size() > 1 && std::env::var_os("RAYON_NUM_THREADS").is_none() {
-        let threads = std::thread::available_parallelism()?.get() / world.placement.ranks_on_these_cores;
+    if world.group.size() > 1 && std::env::var_os("RAYON_NUM_THREADS").is_none() {
+        let threads = std::thread::available_parallelism()?.get() / world.placement.ranks_sharing_cores;
         rayon::ThreadPoolBuilder::new().num_threads(threads.max(1)).build_global()?;
     }
     Ok(())
@@ -32,23 +32,23 @@ pub fn share_node(world: World) -> Result<()> {
 
 /// An error that all ranks have met is shown once. Any other aborts them all, since they would wait for this rank.
 pub fn leave(world: World, outcome: Result<()>) -> ExitCode {
-    let outcome = outcome.and_then(|()| world.all.lead(console::check_written));
-    let Err(error) = outcome.and_then(|()| world.leave()) else { return ExitCode::SUCCESS };
+    let outcome = outcome.and_then(|()| world.group.broadcast_from_leader(console::check_written));
+    let Err(error) = outcome.and_then(|()| world.finalize()) else { return ExitCode::SUCCESS };
     let message = format!("{error:#}");
     let interruption = error.downcast_ref::<Interrupted>();
     let status = interruption.map_or(1, Interrupted::exit_code);
     if !world.have_all_failed(&message) {
-        console::error(format!("rank {} of {}: {message}", world.all.rank(), world.all.size()));
+        console::error(format!("rank {} of {}: {message}", world.group.rank(), world.group.size()));
         world.abort(status);
         return status.into();
     }
     match interruption {
         // The user asked for this. The exit status still tells a script that the run is unfinished.
         Some(interruption) => console::note(format!("The run was {interruption}.")),
-        None if world.all.is_leader() => console::error(message),
+        None if world.group.is_leader() => console::error(message),
         None => {}
     }
     // The exit status already says that the job did not finish.
-    let _ = world.leave();
+    let _ = world.finalize();
     status.into()
 }

@@ -52,7 +52,7 @@ fn every_variant_is_checked_before_the_first_runs() {
         ("actor.lr=1,1", "repeated"),
         ("reference.path=a,b", "the same settings"),
     ] {
-        sandbox.refuse(&format!("ablate {ONLINE} --vary {vary} --out all"), &[fragment]);
+        sandbox.run_expecting_error(&format!("ablate {ONLINE} --vary {vary} --out all"), &[fragment]);
         assert!(!sandbox.path("all").exists());
     }
 }
@@ -61,7 +61,7 @@ fn every_variant_is_checked_before_the_first_runs() {
 fn an_ablation_continues_after_a_failed_variant_or_an_interruption() {
     let sandbox = Sandbox::new();
     // `grpo_passk` rejects a group of one response only when the first step runs, so the up-front check passes.
-    sandbox.refuse(
+    sandbox.run_expecting_error(
         &format!("ablate {ONLINE} rollout.n=1 --vary advantage=grpo_passk,gae --out failed"),
         &["1 of 2 runs failed", "too small"],
     );
@@ -74,6 +74,6 @@ fn an_ablation_continues_after_a_failed_variant_or_an_interruption() {
     std::fs::rename(sandbox.path("stopped/kl=abs/seed-0/model"), sandbox.path("finished")).unwrap();
     sandbox.edit_json("stopped/kl=abs/seed-0/run.json", |manifest| manifest["finished"] = ().into());
     assert_eq!(sandbox.run(&command).stdout.matches("already finished").count(), 1);
-    assert!(sandbox.same_bits("stopped/kl=abs/seed-0/model", "finished"));
-    assert!(!sandbox.same_bits("stopped/kl=none/seed-0/model", "finished"));
+    assert!(sandbox.has_same_weights("stopped/kl=abs/seed-0/model", "finished"));
+    assert!(!sandbox.has_same_weights("stopped/kl=none/seed-0/model", "finished"));
 }

@@ -40,8 +40,8 @@ fn a_reward_model_starts_from_an_adapter_and_its_own_adapter_scores_as_the_merge
     });
     assert!(merged.abs() > 1e-3, "{merged} and {adapted}");
     assert!((merged - adapted).abs() < 1e-5, "{merged} and {adapted}");
-    sandbox.refuse(&format!("train {ONLINE} model.path=reward/adapter"), &["is a classifier's"]);
-    sandbox.refuse(&format!("train {ONLINE} reward.model.path=sft/adapter"), &["no `score` head"]);
+    sandbox.run_expecting_error(&format!("train {ONLINE} model.path=reward/adapter"), &["is a classifier's"]);
+    sandbox.run_expecting_error(&format!("train {ONLINE} reward.model.path=sft/adapter"), &["no `score` head"]);
 }
 
 #[test]
@@ -86,5 +86,5 @@ fn a_special_token_beyond_the_embedding_and_the_ministral_model_type_do_not_chan
         config["architectures"] = json!(["MinistralForCausalLM"]);
     });
     sandbox.train("changed", &job);
-    assert!(sandbox.same_bits("changed/model", "usual/model"));
+    assert!(sandbox.has_same_weights("changed/model", "usual/model"));
 }

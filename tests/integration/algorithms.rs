@@ -8,10 +8,10 @@ use rlhf_core::{AdvantageBatch, LossBatch, Response};
 use serde_json::json;
 
 use crate::common::{Sandbox, column, json_lines, number, plugin, repository, succeed, torch_python};
-use crate::{OFFLINE, ONLINE, seeded};
+use crate::{OFFLINE, ONLINE, seeded_proptest_config};
 
 proptest! {
-    #![proptest_config(seeded(50))]
+    #![proptest_config(seeded_proptest_config(50))]
 
     #[test]
     fn equal_rewards_give_advantages_of_exactly_zero(
@@ -252,5 +252,5 @@ fn remax_subtracts_the_greedy_responses_reward() {
             .map(|name| number(step, name)),
         [0.0, 1.0, 0.0, 0.0]
     );
-    sandbox.refuse(&format!("train {OFFLINE} --plugin remax"), &["remax", "stored trajectories"]);
+    sandbox.run_expecting_error(&format!("train {OFFLINE} --plugin remax"), &["remax", "stored trajectories"]);
 }

@@ -45,7 +45,7 @@ fn a_batch_is_sampled_with_the_weights_of_lag_steps_before() {
     assert!(weight_std[1..].iter().all(|&item| item > 0.01), "{weight_std:?}");
     let plain = train("plain", "rollout.lag=2 algorithm.importance=off");
     assert!(plain[1].get("rollout_corr/rollout_is_std").is_none());
-    assert!(!sandbox.same_bits("plain/model", "lagging/model"));
+    assert!(!sandbox.has_same_weights("plain/model", "lagging/model"));
     assert_eq!(column(&plain, "actor/ppo_kl"), [0.0; 4]);
 }
 
@@ -110,8 +110,8 @@ fn a_branch_with_other_settings_samples_its_own_batches() {
     let branch = format!("{job} trainer.steps=3 checkpoint.resume_from=trunk/checkpoints/step-000002");
     assert_eq!(number(&sandbox.train("same", &branch)[0], STALENESS), 1.0);
     assert_eq!(number(&sandbox.train("other", &format!("{branch} rollout.n=2"))[0], STALENESS), 0.0);
-    sandbox.refuse(&format!("train --out trunk {job} rollout.lag=0 trainer.steps=3"), &["rollout.lag=1"]);
-    sandbox.refuse(&format!("train {job} rollout.lag=65"), &["rollout.lag=65", "64"]);
+    sandbox.run_expecting_error(&format!("train --out trunk {job} rollout.lag=0 trainer.steps=3"), &["rollout.lag=1"]);
+    sandbox.run_expecting_error(&format!("train {job} rollout.lag=65"), &["rollout.lag=65", "64"]);
 }
 
 #[test]

@@ -29,7 +29,7 @@ fn saved(sandbox: &Sandbox, out: &str) -> Vec<String> {
 
 #[track_caller]
 pub fn assert_same_run(sandbox: &Sandbox, a: &str, b: &str) {
-    assert!(sandbox.same_bits(&format!("{a}/model"), &format!("{b}/model")), "{b}");
+    assert!(sandbox.has_same_weights(&format!("{a}/model"), &format!("{b}/model")), "{b}");
     assert_eq!(without_timing(&sandbox.metrics(a)), without_timing(&sandbox.metrics(b)), "{b}");
     for log in ["events.jsonl", "samples.jsonl"] {
         assert_eq!(sandbox.read(&format!("{a}/{log}")), sandbox.read(&format!("{b}/{log}")), "{b}/{log}");
@@ -80,7 +80,7 @@ fn resumed_equals_uninterrupted_within_and_between_epochs() {
         }
         assert_same_run(&sandbox, &whole, &parts);
     }
-    assert!(sandbox.same_bits("ppo_whole/critic", "ppo_parts/critic"));
+    assert!(sandbox.has_same_weights("ppo_whole/critic", "ppo_parts/critic"));
     assert!(!sandbox.events("rolled_back_whole", "rollback").is_empty());
 }
 
@@ -170,9 +170,9 @@ fn no_command_writes_over_a_runs_own_files() {
         format!("train {ONLINE} rollout.dump_dir=run/checkpoints/step-000002"),
         format!("rollout {ONLINE} --out run/model/samples.parquet"),
     ] {
-        sandbox.refuse(&command, &["belongs to the run in"]);
+        sandbox.run_expecting_error(&command, &["belongs to the run in"]);
     }
-    sandbox.refuse(&format!("train {settings} rollout.dump_dir=./answers"), &["one folder"]);
+    sandbox.run_expecting_error(&format!("train {settings} rollout.dump_dir=./answers"), &["one folder"]);
     sandbox.run("eval run data.val_max_samples=1");
     sandbox.run(&format!("train --out run {settings} val.only=true data.val_max_samples=1"));
     assert!(files.map(|name| sandbox.read(name)) == before);
@@ -193,7 +193,7 @@ fn a_branch_with_a_damaged_checkpoint_is_refused_like_any_run() {
     let damage = || sandbox.write("branch/checkpoints/step-000004/state.json", "{}");
     damage();
     let offer = "checkpoint.resume_from=branch/checkpoints/step-000003";
-    sandbox.refuse(&format!("{} trainer.steps=5", from("trunk", 2)), &["step-000004 is damaged", offer]);
+    sandbox.run_expecting_error(&format!("{} trainer.steps=5", from("trunk", 2)), &["step-000004 is damaged", offer]);
     // The offer can be taken, however often it is made.
     sandbox.run(&format!("{} trainer.steps=4", from("branch", 3)));
     damage();
@@ -238,11 +238,11 @@ fn a_damaged_checkpoint_is_named_and_the_one_before_it_offered() {
             flipped[at] ^= 1 << rng.random_range(0..8);
             for damaged in [&flipped[..], &whole[..at]] {
                 sandbox.write(&name, damaged);
-                sandbox.refuse(&longer, &["step-000002 is damaged", offer]);
+                sandbox.run_expecting_error(&longer, &["step-000002 is damaged", offer]);
             }
         }
         std::fs::remove_file(sandbox.path(&name)).unwrap();
-        sandbox.refuse(&longer, &["step-000002 is damaged", file, offer]);
+        sandbox.run_expecting_error(&longer, &["step-000002 is damaged", file, offer]);
         sandbox.write(&name, whole);
     }
     assert_eq!(sandbox.read("run/metrics.jsonl"), metrics);
@@ -255,7 +255,7 @@ fn a_damaged_checkpoint_is_named_and_the_one_before_it_offered() {
     assert_same_run(&sandbox, "whole", "run");
 
     std::fs::remove_dir_all(sandbox.path("run/checkpoints")).unwrap();
-    sandbox.refuse(&format!("{longer} trainer.steps=5"), &["checkpoints in run are missing"]);
+    sandbox.run_expecting_error(&format!("{longer} trainer.steps=5"), &["checkpoints in run are missing"]);
 }
 
 /// With checksums that agree, so that the loader itself is reached.
@@ -315,7 +315,7 @@ fn the_limit_counts_earlier_checkpoints_and_spares_the_best_and_other_files() {
         "train --out best {falling} val.only=true checkpoint.resume_from=best/checkpoints/step-{best:06}"
     ));
     assert!(only.stdout.contains(&format!("{name}  {:.4}", scores[best])), "{}", only.stdout);
-    sandbox.refuse(&format!("train {falling} checkpoint.best=accuracy"), &["no validation metric", name]);
+    sandbox.run_expecting_error(&format!("train {falling} checkpoint.best=accuracy"), &["no validation metric", name]);
 }
 
 #[test]
@@ -330,10 +330,10 @@ fn data_and_models_may_move_but_not_change() {
     sandbox.train("run", &settings("first"));
     let resume = format!("train --out run {} trainer.steps=3", settings("first"));
     sandbox.write_rows("first.jsonl", rows(5));
-    sandbox.refuse(&resume, &["data.train_files", "changed"]);
+    sandbox.run_expecting_error(&resume, &["data.train_files", "changed"]);
     sandbox.write_rows("first.jsonl", rows(4));
     sandbox.edit_weights("first", |weights| weights.values_mut().for_each(|w| *w = w.affine(1.01, 0.0).unwrap()));
-    sandbox.refuse(&resume, &[".path", "changed"]);
+    sandbox.run_expecting_error(&resume, &[".path", "changed"]);
 
     ["run", "whole"].iter().for_each(|out| drop(sandbox.train(out, &format!("{} trainer.steps=3", settings("moved")))));
     assert_same_run(&sandbox, "whole", "run");
@@ -346,24 +346,24 @@ fn a_folder_holds_one_run() {
     let train = format!("train --out run {ONLINE}");
     let metrics = sandbox.read("run/metrics.jsonl");
     assert!(sandbox.run(&train).stdout.contains("already finished"));
-    sandbox.refuse(&format!("{train} actor.lr=0.5"), &["another run", "actor.lr"]);
-    sandbox.refuse(&format!("{train} --plugin gae:lam=0.5"), &["another run", "plugins.advantage"]);
-    sandbox.refuse(&format!("{train} trainer.steps=1"), &["already taken 2 steps"]);
-    sandbox.refuse(&format!("{train} trainer.steps=3 trainer.resume_mode=disable"), &["resuming is off"]);
+    sandbox.run_expecting_error(&format!("{train} actor.lr=0.5"), &["another run", "actor.lr"]);
+    sandbox.run_expecting_error(&format!("{train} --plugin gae:lam=0.5"), &["another run", "plugins.advantage"]);
+    sandbox.run_expecting_error(&format!("{train} trainer.steps=1"), &["already taken 2 steps"]);
+    sandbox.run_expecting_error(&format!("{train} trainer.steps=3 trainer.resume_mode=disable"), &["resuming is off"]);
     let lock = File::open(sandbox.path("run/.lock")).unwrap();
     lock.lock().unwrap();
-    sandbox.refuse(&format!("{train} trainer.steps=3"), &["another run is using it"]);
+    sandbox.run_expecting_error(&format!("{train} trainer.steps=3"), &["another run is using it"]);
     lock.unlock().unwrap();
     assert_eq!(sandbox.read("run/metrics.jsonl"), metrics);
 
     let branch = format!("{ONLINE} actor.lr=0.5 trainer.steps=3 checkpoint.resume_from=run/checkpoints/step-000002");
     assert_eq!(column(&sandbox.train("branch", &branch), "actor/lr"), [0.5]);
-    sandbox.refuse(&format!("train {branch} data.batch_size=2"), &["data.batch_size", "cannot change"]);
+    sandbox.run_expecting_error(&format!("train {branch} data.batch_size=2"), &["data.batch_size", "cannot change"]);
     sandbox.train("unsaved", &format!("{ONLINE} checkpoint.at_end=false"));
-    sandbox.refuse(&format!("train --out unsaved {ONLINE} trainer.steps=3"), &["no checkpoint"]);
+    sandbox.run_expecting_error(&format!("train --out unsaved {ONLINE} trainer.steps=3"), &["no checkpoint"]);
 
     sandbox.write("mine/config.yaml", "seed: 1");
-    sandbox.refuse(&format!("train --out mine {ONLINE}"), &["not a run's folder"]);
+    sandbox.run_expecting_error(&format!("train --out mine {ONLINE}"), &["not a run's folder"]);
     (0..2).for_each(|_| drop(sandbox.run(&format!("train {ONLINE}"))));
     assert_eq!(sandbox.path("runs").read_dir().unwrap().count(), 2);
 }
@@ -381,5 +381,5 @@ fn a_run_of_format_version_1_still_resumes() {
 
     assert_eq!(read_json(&sandbox.path("run/run.json"))["version"], 1);
     sandbox.edit_json("run/run.json", |manifest| manifest["version"] = 2.into());
-    sandbox.refuse(&format!("train --out run {settings}"), &["run.json has format version 2"]);
+    sandbox.run_expecting_error(&format!("train --out run {settings}"), &["run.json has format version 2"]);
 }

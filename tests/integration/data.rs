@@ -16,11 +16,11 @@ fn files_with_result(sandbox: &Sandbox, result: &str) -> Vec<(String, Value)> {
 #[test]
 fn every_file_format_gives_the_same_rows() {
     let sandbox = Sandbox::new();
-    let clean = sandbox.shown("inputs/clean.parquet");
+    let clean = sandbox.data_show_json("inputs/clean.parquet");
     assert_eq!(clean[0]["prompt"], json!([{"role": "user", "content": "What is 7 + 5?"}]));
     assert_eq!(clean[0]["reward_model"]["ground_truth"], "12");
     for (file, case) in files_with_result(&sandbox, "loads") {
-        let rows = sandbox.shown(&format!("inputs/{file}"));
+        let rows = sandbox.data_show_json(&format!("inputs/{file}"));
         assert_eq!(prompts_and_ground_truths(&rows), prompts_and_ground_truths(&clean), "{file}");
         assert!(case["same_as_clean"] != "all" || rows == clean, "{file}");
     }
@@ -32,7 +32,7 @@ fn a_bad_file_is_rejected_before_training_with_the_location_and_the_cause() {
     let train = "train model.path=models/llama data.batch_size=1 data.train_files=inputs";
     for (file, case) in files_with_result(&sandbox, "refused") {
         let file = file.trim_end_matches('/');
-        let message = sandbox.refuse(&format!("{train}/{file}"), &[file]).replace(file, "").to_lowercase();
+        let message = sandbox.run_expecting_error(&format!("{train}/{file}"), &[file]).replace(file, "").to_lowercase();
         for fragments in serde_json::from_value::<Vec<Vec<String>>>(case["words"].clone()).unwrap() {
             assert!(
                 fragments.iter().any(|word| message.contains(&word.to_lowercase())),
@@ -40,7 +40,7 @@ fn a_bad_file_is_rejected_before_training_with_the_location_and_the_cause() {
             );
         }
     }
-    sandbox.refuse(&format!("{train}/absent.parquet"), &["absent.parquet", "cannot open"]);
+    sandbox.run_expecting_error(&format!("{train}/absent.parquet"), &["absent.parquet", "cannot open"]);
     assert!(!sandbox.path("runs").exists());
 }
 
@@ -89,7 +89,7 @@ fn gsm8k_is_converted_from_a_local_copy() {
     sandbox.write_rows("copy/train.jsonl", [problem.clone(), problem.clone()]);
     sandbox.write_rows("copy/test.jsonl", [problem]);
     assert!(sandbox.run("data gsm8k --from copy --out gsm8k").stdout.starts_with("2 problems"));
-    let row = &sandbox.shown("gsm8k/test.parquet")[0];
+    let row = &sandbox.data_show_json("gsm8k/test.parquet")[0];
     assert_eq!(
         row["prompt"][0]["content"],
         "Twice 600? Let's think step by step and output the final answer after \"####\"."
@@ -97,7 +97,7 @@ fn gsm8k_is_converted_from_a_local_copy() {
     assert_eq!(row["data_source"], "openai/gsm8k");
     assert_eq!(row["reward_model"]["ground_truth"], "1200");
     assert_eq!(row["extra_info"]["split"], "test");
-    sandbox.refuse("data gsm8k --from inputs/clean.parquet --out other", &["`train` or `test`"]);
+    sandbox.run_expecting_error("data gsm8k --from inputs/clean.parquet --out other", &["`train` or `test`"]);
 }
 
 #[test]
@@ -123,7 +123,8 @@ fn interleaved_groups_are_recognized_and_batched_whole() {
         let tokens = number(&step, "prompt_length/mean") + number(&step, "response_length/mean");
         assert_eq!((number(&step, "perf/total_num_tokens") / tokens).round(), 6.0);
     }
-    sandbox.refuse(&format!("{settings} data.batch_size=2"), &["rows.jsonl, line 9", "group has more rows"]);
+    sandbox
+        .run_expecting_error(&format!("{settings} data.batch_size=2"), &["rows.jsonl, line 9", "group has more rows"]);
 }
 
 #[test]
@@ -146,9 +147,9 @@ fn the_reward_follows_the_data_source_unless_one_is_named() {
     );
 
     sandbox.write_rows("rows.jsonl", [row("arithmetic", "18"), row("poems", "18")]);
-    sandbox.refuse(&format!("train {settings}"), &["line 2", "`poems`", "--plugin"]);
+    sandbox.run_expecting_error(&format!("train {settings}"), &["line 2", "`poems`", "--plugin"]);
     sandbox.write_rows("rows.jsonl", [row("arithmetic", "18"), row("arithmetic", "many")]);
-    sandbox.refuse(&format!("train {settings} --dry-run"), &["line 2", "last_number", "not a number"]);
+    sandbox.run_expecting_error(&format!("train {settings} --dry-run"), &["line 2", "last_number", "not a number"]);
 }
 
 #[test]
@@ -157,16 +158,16 @@ fn overlong_prompts_are_rejected_dropped_or_truncated() {
     sandbox
         .write_rows("rows.jsonl", [json!({"prompt_ids": [10, 11]}), json!({"prompt_ids": [10, 11, 12, 13, 14, 15]})]);
     let settings = format!("{ONLINE} data.train_files=rows.jsonl data.max_prompt_length=3 rollout.n=1");
-    sandbox.refuse(&format!("train {settings}"), &["line 2", "6 tokens", "data.max_prompt_length is 3"]);
+    sandbox.run_expecting_error(&format!("train {settings}"), &["line 2", "6 tokens", "data.max_prompt_length is 3"]);
     let dropping = format!("train {settings} data.filter_overlong_prompts=true data.batch_size=2");
-    sandbox.refuse(&dropping, &["1 of 2 rows were dropped", "1 usable rows, fewer than one batch of 2"]);
+    sandbox.run_expecting_error(&dropping, &["1 of 2 rows were dropped", "1 usable rows, fewer than one batch of 2"]);
     for (side, want) in [("left", [13, 14, 15]), ("right", [10, 11, 12]), ("middle", [10, 14, 15])] {
         sandbox.run(&format!("rollout {settings} data.truncation={side} --out {side}.parquet"));
         assert_eq!(rows(&sandbox, &format!("{side}.parquet"))[1].prompt_ids.as_deref(), Some(&want[..]));
     }
     let learned_positions =
         format!("train {settings} model.path=models/gpt2 data.max_prompt_length=512 data.max_response_length=252");
-    sandbox.refuse(&learned_positions, &["line 2", "context of 256"]);
+    sandbox.run_expecting_error(&learned_positions, &["line 2", "context of 256"]);
 }
 
 #[test]

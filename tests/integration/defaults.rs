@@ -72,7 +72,7 @@ fn only_the_newest_timed_checkpoint_is_kept_and_saving_changes_nothing() {
     sandbox.train("never", &job);
     sandbox.train("timed", &format!("{job} checkpoint.minutes=1e-9 checkpoint.every=4 checkpoint.keep=1"));
     assert_eq!(checkpoints(&sandbox, "timed"), ["step-000004", "step-000005"]);
-    assert!(sandbox.same_bits("timed/model", "never/model"));
+    assert!(sandbox.has_same_weights("timed/model", "never/model"));
 }
 
 #[test]
@@ -95,8 +95,11 @@ fn a_changed_module_makes_another_run_unless_the_run_had_failed() {
     sandbox.write("helper.py", "score = len");
     sandbox.run(&job);
     sandbox.write("helper.py", "score = None");
-    sandbox.refuse(&job, &["another run", "the module helper.py", "checkpoint.allow_changed_code"]);
-    sandbox.refuse(&format!("{job} trainer.steps=3 checkpoint.allow_changed_code=true"), &["reward.max_failed"]);
+    sandbox.run_expecting_error(&job, &["another run", "the module helper.py", "checkpoint.allow_changed_code"]);
+    sandbox.run_expecting_error(
+        &format!("{job} trainer.steps=3 checkpoint.allow_changed_code=true"),
+        &["reward.max_failed"],
+    );
     sandbox.write("helper.py", "score = bool");
     sandbox.run(&format!("{job} trainer.steps=3"));
     assert_eq!(sandbox.metrics("run").len(), 3);
@@ -131,5 +134,5 @@ fn each_run_of_an_ablation_has_its_own_dumps() {
     sandbox.run(&format!(
         "ablate {ONLINE} trainer.steps=1 rollout.dump_dir=dumps --vary rollout.n=2,3 --seeds 1 --out all"
     ));
-    assert_eq!(sandbox.all_bytes("dumps").matches("\"gts\"").count(), 4 * 2 + 4 * 3);
+    assert_eq!(sandbox.read_all_files("dumps").matches("\"gts\"").count(), 4 * 2 + 4 * 3);
 }

@@ -33,7 +33,7 @@ fn bfloat16_forward_passes_use_the_latest_weights_even_after_a_resume() {
 
     sandbox.train("parts", &format!("{job} precision=bf16 trainer.steps=1"));
     sandbox.train("parts", &format!("{job} precision=bf16"));
-    assert!(sandbox.same_bits("whole/model", "parts/model"));
+    assert!(sandbox.has_same_weights("whole/model", "parts/model"));
 }
 
 #[test]
@@ -52,14 +52,17 @@ fn in_bfloat16_the_samplers_log_probabilities_are_reused_as_the_old_ones() {
     let recomputed = flops("c", "rollout.recompute_log_probs=true");
     assert!((rounded / exact - 1.0).abs() < 0.01, "{exact}, {rounded}, {recomputed}");
     assert!(1.06 * rounded < recomputed, "{exact}, {rounded}, {recomputed}");
-    assert!(sandbox.same_bits("b/model", "c/model"));
+    assert!(sandbox.has_same_weights("b/model", "c/model"));
 }
 
 #[test]
 fn a_gpu_is_rejected_and_gpu_settings_are_reported_as_unused() {
     let sandbox = Sandbox::new();
-    sandbox.refuse(&format!("train {ONLINE} device=cuda:1"), &["device=cuda:1", "without CUDA", "scripts/cuda build"]);
-    sandbox.refuse(&format!("train {ONLINE} device=tpu"), &["device", "cuda:1"]);
+    sandbox.run_expecting_error(
+        &format!("train {ONLINE} device=cuda:1"),
+        &["device=cuda:1", "without CUDA", "scripts/cuda build"],
+    );
+    sandbox.run_expecting_error(&format!("train {ONLINE} device=tpu"), &["device", "cuda:1"]);
     let keys = "gpu.graphs=false actor.param_offload=true actor_rollout_ref.rollout.gpu_memory_utilization=0.6 \
         trainer.device=cuda";
     let stderr = sandbox.run(&format!("train --dry-run {ONLINE} {keys}")).stderr;
@@ -90,7 +93,7 @@ fn a_plan_can_be_made_for_gpus_that_are_not_present() {
             "{extra}"
         );
     }
-    sandbox.refuse(&format!("{job} device=cuda"), &["trainer.memory_gb"]);
+    sandbox.run_expecting_error(&format!("{job} device=cuda"), &["trainer.memory_gb"]);
 }
 
 #[test]
@@ -101,12 +104,12 @@ fn the_doctor_checks_the_kernels_and_says_what_is_missing() {
     for fragment in ["without CUDA", "no mpirun", "in Python need it", "ok    attend_backward", "All is well"] {
         assert!(report.contains(fragment), "no `{fragment}` in:\n{report}");
     }
-    sandbox.refuse("doctor --device cuda", &["without CUDA"]);
+    sandbox.run_expecting_error("doctor --device cuda", &["without CUDA"]);
     let report = sandbox
         .run("doctor --rounds 1 --model models/qwen2/config.json --time --tokens 32 --decode 8x100,2x99999")
         .stdout;
     for fragment in ["at the model's shapes", "\n  attend_backward ", "\n  decode 8x100  ", "2x99999 is past"] {
         assert!(report.contains(fragment), "no `{fragment}` in:\n{report}");
     }
-    sandbox.refuse("doctor --model models/none", &["models/none"]);
+    sandbox.run_expecting_error("doctor --model models/none", &["models/none"]);
 }

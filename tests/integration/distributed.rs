@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::common::{LAUNCHERS, Sandbox, column, json_lines, number, plugin, repository, succeed};
-use crate::{OFFLINE, ONLINE, VAL, seeded, without_timing};
+use crate::{OFFLINE, ONLINE, VAL, seeded_proptest_config, without_timing};
 
 pub fn with_mpich() -> Sandbox {
     Sandbox::new().with_launcher(LAUNCHERS[0])
@@ -139,7 +139,10 @@ fn rollout_eval_and_a_third_party_balancer_work_on_several_ranks() {
     let [one, three] = ["1", "3 --plugin fsdp"].map(|ranks| {
         let file = format!("{}.parquet", &ranks[..1]);
         sandbox.run(&format!("rollout {settings} --out {file} --ranks {ranks}"));
-        (sandbox.shown(&file), json_lines(&sandbox.run(&format!("eval {settings} --json --ranks {ranks}")).stdout))
+        (
+            sandbox.data_show_json(&file),
+            json_lines(&sandbox.run(&format!("eval {settings} --json --ranks {ranks}")).stdout),
+        )
     });
     assert_eq!(one, three);
 
@@ -252,8 +255,10 @@ fn a_reward_plugin_that_hangs_on_one_rank_leaves_a_checkpoint() {
     crate::plugins::build_misbehaving(&sandbox);
     // Rank 0 scores two of the three responses, so only it reaches its third call in step 2.
     let settings = format!("{ONLINE} --ranks 2 data.batch_size=1 reward.timeout=1 --plugin misbehaving.so#judge:at=3");
-    let stderr =
-        sandbox.refuse(&format!("train --out run {settings}"), &["timed out", "Saved run/checkpoints/step-000001"]);
+    let stderr = sandbox.run_expecting_error(
+        &format!("train --out run {settings}"),
+        &["timed out", "Saved run/checkpoints/step-000001"],
+    );
     assert!(!stderr.contains("was killed"), "{stderr}");
 }
 
@@ -276,13 +281,15 @@ fn sigterm_to_the_job_or_to_one_rank_leaves_a_checkpoint() {
 fn an_error_is_shown_once_whether_all_ranks_or_one_hit_it() {
     for launcher in LAUNCHERS {
         let sandbox = Sandbox::new().with_launcher(launcher);
-        let all = sandbox.refuse(
+        let all = sandbox.run_expecting_error(
             &format!("train {OFFLINE} --ranks 3 data.train_files=inputs/offline/bad/foreign_id.jsonl"),
             &["line 4"],
         );
         assert_eq!(all.matches("9999999").count(), 1, "{all}");
-        sandbox
-            .refuse(&format!("train {OFFLINE} --ranks 3 --plugin ulysses"), &["`ulysses`", "must divide the 3 ranks"]);
+        sandbox.run_expecting_error(
+            &format!("train {OFFLINE} --ranks 3 --plugin ulysses"),
+            &["`ulysses`", "must divide the 3 ranks"],
+        );
 
         // Each rank reads a file of its own, as if the nodes had different copies.
         let rank = "${PMI_RANK:-$OMPI_COMM_WORLD_RANK}";
@@ -310,13 +317,13 @@ fn an_error_is_shown_once_whether_all_ranks_or_one_hit_it() {
 fn without_mpi_the_message_says_what_to_install_and_one_process_runs() {
     let mut sandbox = Sandbox::new();
     sandbox.env.push(("PATH", "/nowhere".into()));
-    sandbox.refuse(&format!("train {OFFLINE} --ranks 2"), &["no mpirun", "apt install mpich"]);
+    sandbox.run_expecting_error(&format!("train {OFFLINE} --ranks 2"), &["no mpirun", "apt install mpich"]);
     let stderr = sandbox
         .run(&format!("train {OFFLINE} --ranks 1 actor_rollout_ref.actor.ulysses_sequence_parallel_size=2"))
         .stderr;
     assert!(stderr.contains("this is one process (see --ranks): actor_rollout_ref.actor.ulysses"), "{stderr}");
     sandbox.env.extend([("PMI_SIZE", "2".into()), ("RLHF_MPI_LIBRARY", "./absent.so".into())]);
-    sandbox.refuse(&format!("train {OFFLINE}"), &["cannot load an MPI library (./absent.so)"]);
+    sandbox.run_expecting_error(&format!("train {OFFLINE}"), &["cannot load an MPI library (./absent.so)"]);
 }
 
 #[test]
@@ -371,7 +378,7 @@ fn slow_serial_fsdp_on_4_ranks_holds_a_quarter_of_the_state_and_the_plan_predict
 }
 
 proptest! {
-    #![proptest_config(seeded(200))]
+    #![proptest_config(seeded_proptest_config(200))]
 
     #[test]
     fn ddp_balances_the_workers_to_within_one_sequence(

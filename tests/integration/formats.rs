@@ -14,7 +14,7 @@ use proptest::prelude::*;
 use serde_json::json;
 
 use crate::common::{Sandbox, repository};
-use crate::{prompts_and_ground_truths, seeded};
+use crate::{prompts_and_ground_truths, seeded_proptest_config};
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
@@ -43,7 +43,7 @@ fn compression_encoding_and_header_variations_give_the_same_rows() {
     let csv = "question,answer\n\"Café, or tea?\",12\nTwo,2.5\n";
     let tsv = "question\tanswer\r\nCafé, or tea?\t12\r\nTwo\t2.5\r\n";
     sandbox.write("plain.jsonl", lines);
-    let want = sandbox.shown("plain.jsonl");
+    let want = sandbox.data_show_json("plain.jsonl");
     assert_eq!(want[0]["reward_model"]["ground_truth"], "12");
     let (first, second) = lines.split_at(lines.find('\n').unwrap() + 1);
     let files: [(&str, Vec<u8>); 14] = [
@@ -68,7 +68,11 @@ fn compression_encoding_and_header_variations_give_the_same_rows() {
     sandbox.write("parts/2.jsonl", first);
     sandbox.write("parts/10.csv", "Problem,Answer\nTwo,2.5");
     for name in files.iter().map(|(name, _)| *name).chain(["parts", "parts/*"]) {
-        assert_eq!(prompts_and_ground_truths(&sandbox.shown(name)), prompts_and_ground_truths(&want), "{name}");
+        assert_eq!(
+            prompts_and_ground_truths(&sandbox.data_show_json(name)),
+            prompts_and_ground_truths(&want),
+            "{name}"
+        );
     }
     let list =
         "train --dry-run model.path=models/llama data.train_files=[parts,d.tsv] data.batch_size=1 --plugin exact_match";
@@ -93,7 +97,7 @@ fn ambiguous_or_oversized_files_are_rejected_with_the_cause() {
         ("bomb.jsonl.gz", bomb, "limit"),
     ] {
         sandbox.write(name, bytes);
-        sandbox.refuse(&format!("data show {name}"), &[name, cause]);
+        sandbox.run_expecting_error(&format!("data show {name}"), &[name, cause]);
     }
 }
 
@@ -109,7 +113,7 @@ const SAMPLES: [&str; 8] = [
 ];
 
 proptest! {
-    #![proptest_config(seeded(1500))]
+    #![proptest_config(seeded_proptest_config(1500))]
 
     #[test]
     fn a_corrupted_file_gives_rows_or_an_error_that_names_it(
@@ -135,7 +139,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(seeded(200))]
+    #![proptest_config(seeded_proptest_config(200))]
 
     #[test]
     fn quoted_csv_text_is_read_unchanged(

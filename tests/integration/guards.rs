@@ -20,13 +20,13 @@ fn past_the_target_kl_the_steps_remaining_updates_are_skipped() {
     assert!(number(stopped, "guard/policy_kl") > 1e-4);
     assert!(sandbox.events("stopped", "target_kl")[0].1.contains("guard.target_kl=0.0001"));
     sandbox.train("one", &settings);
-    assert!(sandbox.same_bits("stopped/model", "one/model"));
-    assert!(!sandbox.same_bits("stopped/critic", "one/critic"));
+    assert!(sandbox.has_same_weights("stopped/model", "one/model"));
+    assert!(!sandbox.has_same_weights("stopped/critic", "one/critic"));
 
     let loose = &sandbox.train("loose", &format!("{settings} actor.epochs=4 guard.target_kl=100"))[0];
     sandbox.train("off", &format!("{settings} actor.epochs=4"));
     assert_eq!(loose["guard/skipped_updates"], 0.0);
-    assert!(sandbox.same_bits("loose/model", "off/model"));
+    assert!(sandbox.has_same_weights("loose/model", "off/model"));
 }
 
 #[test]
@@ -38,14 +38,14 @@ fn a_non_finite_gradient_is_skipped_and_a_streak_of_them_stops_the_run() {
     let steps = sandbox.train("one", &format!("{settings} data.train_files=one.jsonl trainer.steps=3"));
     assert_eq!(column(&steps, "actor/nonfinite_updates"), [0.0, 1.0, 0.0]);
     sandbox.train("none", &format!("{settings} data.train_files=none.jsonl trainer.steps=2"));
-    assert!(sandbox.same_bits("one/model", "none/model"));
+    assert!(sandbox.has_same_weights("one/model", "none/model"));
 
     sandbox.write_rows("all.jsonl", [row(3e38)]);
-    sandbox.refuse(
+    sandbox.run_expecting_error(
         &format!("train --out all {settings} data.train_files=all.jsonl trainer.steps=9"),
         &["step 5", "not finite"],
     );
-    sandbox.refuse(&format!("train --out short {settings} data.train_files=all.jsonl"), &["never finite"]);
+    sandbox.run_expecting_error(&format!("train --out short {settings} data.train_files=all.jsonl"), &["never finite"]);
     assert!(!sandbox.path("all/model").exists());
     assert!(!sandbox.path("short/model").exists());
 }
@@ -91,12 +91,15 @@ fn each_kind_of_divergence_is_rolled_back_and_finally_stops_the_run_with_the_las
         let train = format!(
             "train {ONLINE} --out {out} trainer.steps=9 guard.rollback=true guard.max_rollbacks=2 {unstable_settings}"
         );
-        sandbox.refuse(&train, &["step 2", reason, "rolled back 2 times", "Lower actor.lr", "last healthy model"]);
+        sandbox.run_expecting_error(
+            &train,
+            &["step 2", reason, "rolled back 2 times", "Lower actor.lr", "last healthy model"],
+        );
         sandbox.assert_same_update(&format!("{out}/model"), &start, "models/llama");
-        sandbox.refuse(&train, &["Resuming after step 2", "rolled back 2 times"]);
+        sandbox.run_expecting_error(&train, &["Resuming after step 2", "rolled back 2 times"]);
     }
     let unguarded = format!("train {ONLINE} --out unguarded checkpoint.every=1 actor.lr=1e39");
-    sandbox.refuse(&unguarded, &["step 1", "not finite"]);
+    sandbox.run_expecting_error(&unguarded, &["step 1", "not finite"]);
     assert!(!sandbox.path("unguarded/model").exists());
     assert!(!sandbox.path("unguarded/checkpoints").exists());
 }
@@ -127,7 +130,7 @@ fn the_guards_do_not_change_a_healthy_run() {
     sandbox.train("plain", &settings);
     let guarded = sandbox.train("guarded", &format!("{settings} guard.rollback=true"));
     assert_eq!(column(&guarded, "guard/rollbacks"), [0.0; 4]);
-    assert!(sandbox.same_bits("plain/model", "guarded/model"));
+    assert!(sandbox.has_same_weights("plain/model", "guarded/model"));
 }
 
 #[test]

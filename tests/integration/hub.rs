@@ -73,25 +73,29 @@ fn sandbox_with(hub: &MockServer) -> Sandbox {
 #[test]
 fn a_dataset_is_read_by_name_and_then_from_the_cache() {
     let mut sandbox = sandbox_with(&MockServer::start(|request, _| mock_hub_response(request)));
-    let clean = sandbox.shown("inputs/clean.parquet");
-    assert_eq!(sandbox.shown("team/sums"), clean);
+    let clean = sandbox.data_show_json("inputs/clean.parquet");
+    assert_eq!(sandbox.data_show_json("team/sums"), clean);
     assert_eq!(
-        prompts_and_ground_truths(&sandbox.shown("team/sums:test")),
-        prompts_and_ground_truths(&sandbox.shown("inputs/ok/shards/part-00000.parquet"))
+        prompts_and_ground_truths(&sandbox.data_show_json("team/sums:test")),
+        prompts_and_ground_truths(&sandbox.data_show_json("inputs/ok/shards/part-00000.parquet"))
     );
-    sandbox.refuse("data show team/sums:extra", &["team/sums", "`extra`"]);
-    sandbox.refuse("data show team/absent", &["team/absent", "does not know"]);
+    sandbox.run_expecting_error("data show team/sums:extra", &["team/sums", "`extra`"]);
+    sandbox.run_expecting_error("data show team/absent", &["team/absent", "does not know"]);
     sandbox.run("data gsm8k --out gsm8k");
-    assert_eq!(sandbox.shown("gsm8k/train.parquet")[0]["extra_info"]["question"], "main/train-00000.jsonl");
+    assert_eq!(sandbox.data_show_json("gsm8k/train.parquet")[0]["extra_info"]["question"], "main/train-00000.jsonl");
     sandbox.env.push(("HF_HUB_OFFLINE", "1".into()));
-    assert_eq!(sandbox.shown("team/sums"), clean);
+    assert_eq!(sandbox.data_show_json("team/sums"), clean);
 }
 
 #[test]
 fn a_gated_model_and_an_unknown_one_give_different_errors() {
     let sandbox = sandbox_with(&MockServer::start(|request, _| mock_hub_response(request)));
     for (name, fragment) in [("gated", "is gated"), ("absent", "does not know such a model")] {
-        assert!(!sandbox.refuse(&format!("train {OFFLINE} model.path=team/{name}"), &[fragment]).contains(TOKEN));
+        assert!(
+            !sandbox
+                .run_expecting_error(&format!("train {OFFLINE} model.path=team/{name}"), &[fragment])
+                .contains(TOKEN)
+        );
     }
 }
 
@@ -110,10 +114,10 @@ fn a_broken_download_is_retried_and_never_cached_as_complete() {
     });
     let sandbox = sandbox_with(&hub);
     let train = format!("train --out run {OFFLINE} model.path=team/tiny");
-    sandbox.refuse(&train, &["cannot download model.safetensors of team/tiny"]);
+    sandbox.run_expecting_error(&train, &["cannot download model.safetensors of team/tiny"]);
     let output = sandbox.run(&train);
     sandbox.train("local", OFFLINE);
-    assert!(sandbox.same_bits("run/model", "local/model"));
+    assert!(sandbox.has_same_weights("run/model", "local/model"));
 
     assert!(hub.requests().iter().all(|request| request.headers.contains(TOKEN)));
     let files = ["config.yaml", "run.json", "checkpoints/step-000002/state.json"]
@@ -129,8 +133,10 @@ fn without_a_network_the_cache_is_used_or_the_error_says_what_to_do() {
     sandbox.write("cache/models--team--tiny/refs/main", COMMIT);
     for (offline, cause) in [("1", "HF_HUB_OFFLINE is set"), ("0", "cannot be reached")] {
         sandbox.env.push(("HF_HUB_OFFLINE", offline.into()));
-        sandbox
-            .refuse("train --plugin gae --plugin low_var_kl", &["SmolLM2-135M-Instruct", cause, "model.path=FOLDER"]);
+        sandbox.run_expecting_error(
+            "train --plugin gae --plugin low_var_kl",
+            &["SmolLM2-135M-Instruct", cause, "model.path=FOLDER"],
+        );
         assert_eq!(sandbox.train(offline, &format!("{OFFLINE} model.path=team/tiny")).len(), 2);
     }
 }

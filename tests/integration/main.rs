@@ -76,12 +76,11 @@ fn prompts_and_ground_truths(rows: &[Value]) -> Vec<[&Value; 2]> {
 }
 
 /// Returns a proptest configuration that runs the same cases every time.
-// RENAME: seeded_proptest_config
-fn seeded(cases: u32) -> Config {
+fn seeded_proptest_config(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
 /// Reads a data file of the sandbox with the default column names.
 fn rows(sandbox: &Sandbox, file: &str) -> Vec<rlhf_data::Row> {
-    rlhf_data::read_rows(sandbox.path(file).to_str().unwrap(), &rlhf_data::Columns::default()).unwrap()
+    rlhf_data::read_rows(sandbox.path(file).to_str().unwrap(), &rlhf_data::ColumnOptions::default()).unwrap()
 }

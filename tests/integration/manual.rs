@@ -7,7 +7,9 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::common::{OPEN_MPI_LEAVE, Output, Sandbox, number, path_with_rlhf, repository, succeed, tool};
+use crate::common::{
+    OPEN_MPI_CONTAINER_ENV, Output, Sandbox, number, path_with_rlhf, python_tool, repository, succeed,
+};
 
 const TUTORIAL: &str = "docs/tutorial.md";
 /// The Hub model that the tutorial trains. Its test substitutes a tiny one.
@@ -89,9 +91,9 @@ fn run_script(sandbox: &Sandbox, script: &str) -> Output {
     shell.args(["-exc", script]);
     shell.current_dir(sandbox.path(""));
     shell.envs(sandbox.env.clone());
-    shell.envs(OPEN_MPI_LEAVE);
+    shell.envs(OPEN_MPI_CONTAINER_ENV);
     shell.env("PATH", path_with_rlhf());
-    shell.env("RLHF_PYTHON", tool("python"));
+    shell.env("RLHF_PYTHON", python_tool("python"));
     // The plugin guide expects its library under `target/` in the plugin's own folder.
     shell.env_remove("CARGO_TARGET_DIR");
     succeed(&mut shell)

@@ -65,9 +65,9 @@ fn a_job_that_cannot_fit_is_rejected_before_loading_with_settings_that_would_fit
         config["num_hidden_layers"] = 32.into();
     });
     let train = format!("train {OFFLINE} model.path=model trainer.memory_gb=40");
-    let message = sandbox.refuse(&train, &["40.0 GB is available", "model.lora_rank=16"]);
+    let message = sandbox.run_expecting_error(&train, &["40.0 GB is available", "model.lora_rank=16"]);
     let (remedy, _) = message.lines().last().unwrap().split_once('(').unwrap();
-    sandbox.refuse(&format!("{train} {remedy}"), &["cannot load the model"]);
+    sandbox.run_expecting_error(&format!("{train} {remedy}"), &["cannot load the model"]);
 }
 
 #[test]
@@ -109,7 +109,7 @@ fn the_plan_counts_the_memory_of_the_batch() {
     let planned = number(&plan["memory_gb"], "peak");
     let used = number(&sandbox.train("run", &job)[0], MEMORY_USED);
     assert!((planned / used - 1.0).abs() < 0.15, "{planned} GB were planned, and {used} held");
-    sandbox.refuse(&format!("train {job} trainer.memory_gb={}", used * 0.7), &["this job needs about"]);
+    sandbox.run_expecting_error(&format!("train {job} trainer.memory_gb={}", used * 0.7), &["this job needs about"]);
 }
 
 #[test]

@@ -43,7 +43,7 @@ fn each_dataset_gets_its_share_and_is_read_through_before_it_repeats() {
     for (change, fragment) in
         [("[1,2]", "2 weights"), ("[1,1,0]", "above 0"), ("[1,1,9]", "rare.jsonl has 3 usable rows")]
     {
-        sandbox.refuse(&format!("train {settings} data.train_weights={change}"), &[fragment]);
+        sandbox.run_expecting_error(&format!("train {settings} data.train_weights={change}"), &[fragment]);
     }
 }
 
@@ -55,6 +55,9 @@ fn a_mixed_run_resumes_to_the_same_bytes() {
     for steps in [4, 9, 10] {
         sandbox.train("resumed", &format!("{settings} trainer.steps={steps}"));
     }
-    assert!(sandbox.same_bits("whole/model", "resumed/model"));
-    sandbox.refuse(&format!("train --out resumed {settings} data.train_weights=[1,1,1]"), &["data.train_weights"]);
+    assert!(sandbox.has_same_weights("whole/model", "resumed/model"));
+    sandbox.run_expecting_error(
+        &format!("train --out resumed {settings} data.train_weights=[1,1,1]"),
+        &["data.train_weights"],
+    );
 }

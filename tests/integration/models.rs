@@ -34,7 +34,7 @@ fn shards_and_bare_tensor_names_load_like_one_file() {
 
     sandbox.train("sharded", &format!("{OFFLINE} model.path=model"));
     sandbox.train("single", &format!("{OFFLINE} model.path=models/gpt2"));
-    assert!(sandbox.same_bits("sharded/model", "single/model"));
+    assert!(sandbox.has_same_weights("sharded/model", "single/model"));
 }
 
 #[test]
@@ -63,10 +63,13 @@ fn unsupported_models_and_config_fields_are_rejected_by_name() {
     ] {
         sandbox.copy_model(model, "model");
         sandbox.edit_json("model/config.json", |config| config[key] = value);
-        sandbox.refuse(&format!("train {OFFLINE} model.path=model"), &[word]);
+        sandbox.run_expecting_error(&format!("train {OFFLINE} model.path=model"), &[word]);
     }
-    sandbox.refuse(&format!("train {OFFLINE} model.path=models/llama_critic"), &["classifier"]);
-    sandbox.refuse(&format!("train {OFFLINE} model.lora_rank=2 model.lora_targets=[query]"), &["`query`", "q_proj"]);
+    sandbox.run_expecting_error(&format!("train {OFFLINE} model.path=models/llama_critic"), &["classifier"]);
+    sandbox.run_expecting_error(
+        &format!("train {OFFLINE} model.lora_rank=2 model.lora_targets=[query]"),
+        &["`query`", "q_proj"],
+    );
 }
 
 #[test]
@@ -79,10 +82,10 @@ fn damaged_weights_are_rejected_by_name() {
         [(&whole[..whole.len() - 1], "cut short"), (&whole[..3], "cut short"), (b"version https://git-lfs", "LFS")]
     {
         sandbox.write("model/model.safetensors", bytes);
-        sandbox.refuse(&train, &["model.safetensors", word]);
+        sandbox.run_expecting_error(&train, &["model.safetensors", word]);
     }
     std::fs::remove_file(sandbox.path("model/model.safetensors")).unwrap();
-    sandbox.refuse(&train, &["pickle"]);
+    sandbox.run_expecting_error(&train, &["pickle"]);
 }
 
 #[test]
@@ -91,9 +94,10 @@ fn a_tokenizer_larger_than_the_embedding_or_an_endless_template_is_rejected() {
     sandbox.copy_model("llama", "model");
     let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
     sandbox.edit_json("model/tokenizer_config.json", |config| config["chat_template"] = endless.into());
-    sandbox.refuse(&format!("train {OFFLINE} model.path=model"), &["template", "limit"]);
+    sandbox.run_expecting_error(&format!("train {OFFLINE} model.path=model"), &["template", "limit"]);
     sandbox.edit_json("model/config.json", |config| config["vocab_size"] = 300.into());
-    sandbox.refuse(&format!("train {OFFLINE} model.path=model"), &["tokenizer", "300 rows of its embedding"]);
+    sandbox
+        .run_expecting_error(&format!("train {OFFLINE} model.path=model"), &["tokenizer", "300 rows of its embedding"]);
 }
 
 #[test]
@@ -104,5 +108,5 @@ fn a_critic_with_another_tokenizer_is_rejected() {
         let vocabulary = &mut file["model"]["vocab"];
         (vocabulary["a"], vocabulary["b"]) = (vocabulary["b"].clone(), vocabulary["a"].clone());
     });
-    sandbox.refuse(&format!("train {OFFLINE} critic.path=critic"), &["other ids"]);
+    sandbox.run_expecting_error(&format!("train {OFFLINE} critic.path=critic"), &["other ids"]);
 }

@@ -57,7 +57,7 @@ fn each_objective_learns_resumes_exactly_and_is_evaluated_as_it_was_validated() 
         sandbox.run(&format!("{job} --out parts trainer.steps=3"));
         sandbox.run("train parts/config.yaml --out parts trainer.steps=9");
         let steps = sandbox.metrics("whole");
-        assert!(sandbox.same_bits("whole/model", "parts/model"), "{job}");
+        assert!(sandbox.has_same_weights("whole/model", "parts/model"), "{job}");
         assert_eq!(without_timing(&steps), without_timing(&sandbox.metrics("parts")), "{job}");
         assert!(core_metric(&steps[9]) > core_metric(&steps[0]), "{job}");
         assert!(steps[1].get("critic/score/mean").is_none());
@@ -149,7 +149,8 @@ fn a_margin_reaches_the_loss_and_validation_detects_length_bias() {
 fn sft_takes_the_trajectories_above_a_reward() {
     let sandbox = Sandbox::new();
     sandbox.run(&format!("rollout {ONLINE} data.train_max_samples=12 --out all.parquet"));
-    let good: Vec<Value> = sandbox.shown("all.parquet").into_iter().filter(|row| row["reward"] == 1.0).collect();
+    let good: Vec<Value> =
+        sandbox.data_show_json("all.parquet").into_iter().filter(|row| row["reward"] == 1.0).collect();
     let dropped = format!("{} of 36 rows were left out", 36 - good.len());
     sandbox.write_rows("good.jsonl", good);
     let job = format!("sft {SMALL} trainer.steps=2");
@@ -157,7 +158,7 @@ fn sft_takes_the_trajectories_above_a_reward() {
         sandbox.run(&format!("{job} data.train_files=all.parquet data.min_reward=1 --out a")).stderr.contains(&dropped)
     );
     assert!(sandbox.run(&format!("{job} data.train_files=good.jsonl --out b")).stderr.contains("data.min_reward"));
-    assert!(sandbox.same_bits("a/model", "b/model"));
+    assert!(sandbox.has_same_weights("a/model", "b/model"));
 }
 
 #[test]
@@ -208,9 +209,12 @@ fn verls_distillation_keys_add_the_teachers_term_to_ppo() {
     assert!(number(&alone[0], "actor/loss") <= 1.1e-9);
     assert!(number(&alone[0], "actor/grad_norm") < 1e-3);
 
-    sandbox.refuse(&format!("train {on} {key}.loss_mode=k1"), &["use_policy_gradient"]);
-    sandbox.refuse(&format!("train {on} {key}.loss_mode=forward_kl_topk"), &["rlhf distill"]);
-    sandbox.refuse(&format!("train {on} +distillation.teacher_models.math.model_path=models/llama"), &["one teacher"]);
+    sandbox.run_expecting_error(&format!("train {on} {key}.loss_mode=k1"), &["use_policy_gradient"]);
+    sandbox.run_expecting_error(&format!("train {on} {key}.loss_mode=forward_kl_topk"), &["rlhf distill"]);
+    sandbox.run_expecting_error(
+        &format!("train {on} +distillation.teacher_models.math.model_path=models/llama"),
+        &["one teacher"],
+    );
 }
 
 #[test]
@@ -237,7 +241,7 @@ fn data_and_plugins_of_another_command_are_rejected_with_that_commands_name() {
         (format!("distill {prompts} teacher.path=other"), "tokenizer"),
         ("sft".into(), "model.path"),
     ] {
-        sandbox.refuse(&command, &[fragment]);
+        sandbox.run_expecting_error(&command, &[fragment]);
     }
     let listed = sandbox.run(&format!("sft {chats} --plugin grpo critic.lr=1 rollout.n=2 --dry-run")).stderr;
     assert!(listed.contains("no use for them: critic.lr, --plugin grpo, rollout.n"), "{listed}");

@@ -163,7 +163,7 @@ fn an_impossible_layout_is_rejected_with_the_sizes_that_conflict() {
         (format!("8 {TENSOR} --plugin ulysses:size=4"), ["size of 4", "2 heads"]),
         (format!("2 {TENSOR} model.int8=true model.lora_rank=2"), ["model.int8", "split"]),
     ] {
-        sandbox.refuse(&format!("{plan} --ranks {layout}"), &fragments);
+        sandbox.run_expecting_error(&format!("{plan} --ranks {layout}"), &fragments);
     }
 }
 

@@ -115,7 +115,10 @@ fn no_other_sizes_are_predicted_to_be_faster_than_those_that_are_chosen() {
 #[test]
 fn a_lag_is_planned_only_with_layouts_whose_sampler_needs_no_nccl() {
     let sandbox = with_examples();
-    sandbox.refuse("plan examples/30b-moe-grpo.yaml rollout.lag=1", &["rollout.lag=1", "expert_parallel", "deadlock"]);
+    sandbox.run_expecting_error(
+        "plan examples/30b-moe-grpo.yaml rollout.lag=1",
+        &["rollout.lag=1", "expert_parallel", "deadlock"],
+    );
     let job = "model.path=examples/shapes/7b --plugin grpo --plugin fsdp device=cuda trainer.memory_gb=80 --ranks 8";
     let recommended = plan(&sandbox, &format!("{job} rollout.lag=1"))["recommended"]["plugins"].to_string();
     assert!(recommended.contains("fsdp") && !recommended.contains("parallel"), "{recommended}");

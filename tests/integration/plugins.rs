@@ -111,7 +111,7 @@ fn a_plugin_from_its_library_gives_the_same_bits_as_the_built_in_one() {
 
     for run in ["by_path", "by_config", "by_search"] {
         for model in ["model", "critic"] {
-            assert!(sandbox.same_bits(&format!("built_in/{model}"), &format!("{run}/{model}")), "{run}/{model}");
+            assert!(sandbox.has_same_weights(&format!("built_in/{model}"), &format!("{run}/{model}")), "{run}/{model}");
         }
         let record = read_json(&sandbox.path(&format!("{run}/plugins.json")));
         assert_eq!(record["plugins"].as_array().unwrap().len(), plugins.len());
@@ -127,7 +127,7 @@ fn the_installations_folder_is_searched_and_the_current_one_is_not() {
     let mut sandbox = Sandbox::new();
     build_faulty(&sandbox, "NONE");
     sandbox.env.push(("RLHF_PLUGIN_PATH", ":".into()));
-    sandbox.refuse("plugin show planted", &["no plugin named `planted`"]);
+    sandbox.run_expecting_error("plugin show planted", &["no plugin named `planted`"]);
 
     copy_library(&sandbox, "kl", &format!("prefix/lib/rlhf/kl{DLL_SUFFIX}"));
     std::fs::create_dir(sandbox.path("prefix/bin")).unwrap();
@@ -145,7 +145,7 @@ fn plugins_of_version_1_and_of_a_newer_minor_version_load() {
         sandbox.run(&format!("plugin check {library}"));
         sandbox.train(version, &format!("{ONLINE} --plugin {library}#planted --plugin {library}#planted_loss"));
     }
-    assert!(sandbox.same_bits("NONE/model", "NEWER_MINOR/model"));
+    assert!(sandbox.has_same_weights("NONE/model", "NEWER_MINOR/model"));
 }
 
 #[test]
@@ -154,11 +154,12 @@ fn functions_beyond_a_plugins_shorter_table_count_as_absent() {
     let spec = build_faulty(&sandbox, "SHORTER") + "#shorter";
     sandbox.run(&format!("plugin check {spec}"));
     train_with(&sandbox, &spec, "shorter");
-    sandbox.refuse(
+    sandbox.run_expecting_error(
         &format!("plugin check {}#planted", build_faulty(&sandbox, "CUT_FUNCTION")),
         &["does not set `estimate`"],
     );
-    sandbox.refuse(&format!("plugin check {}", build_faulty(&sandbox, "CUT_LIBRARY")), &["lists no plugins"]);
+    sandbox
+        .run_expecting_error(&format!("plugin check {}", build_faulty(&sandbox, "CUT_LIBRARY")), &["lists no plugins"]);
 }
 
 #[test]
@@ -248,7 +249,7 @@ fn the_check_catches_each_planted_fault() {
         ("OWN_MEAN", "change with the micro-batch size"),
         ("MASKED_SLOPE", "not 0 on a masked token"),
     ] {
-        sandbox.refuse(&format!("plugin check {}", build_faulty(&sandbox, fault)), &[fragment]);
+        sandbox.run_expecting_error(&format!("plugin check {}", build_faulty(&sandbox, fault)), &[fragment]);
     }
 }
 
@@ -270,7 +271,7 @@ fn a_faulty_plugin_stops_the_run_with_its_name_and_the_cause() {
         (build_faulty(&sandbox, "FAILS") + "#planted", &["`planted`", "step 1", "the moon is full"]),
         (build_faulty(&sandbox, "NAN_OUTPUT") + "#planted", &["`planted`", "NaN", "from finite inputs"]),
     ] {
-        sandbox.refuse(&format!("train {ONLINE} --plugin {spec}"), fragments);
+        sandbox.run_expecting_error(&format!("train {ONLINE} --plugin {spec}"), fragments);
     }
 }
 
@@ -285,7 +286,7 @@ fn a_plugin_that_crashes_is_named() {
         ("guess:how=stack", ["advantage plugin `guess`", "crashed"]),
         ("guess:how=deaf reward.timeout=0.1", ["advantage plugin `guess`", "timed out after 1 s"]),
     ] {
-        sandbox.refuse(&format!("train {ONLINE} --plugin misbehaving.so#{spec}"), &fragments);
+        sandbox.run_expecting_error(&format!("train {ONLINE} --plugin misbehaving.so#{spec}"), &fragments);
     }
 }
 
@@ -296,12 +297,12 @@ fn a_plugin_that_hangs_leaves_a_checkpoint_to_resume_from() {
         build_misbehaving(&sandbox);
         let settings = format!("{ONLINE} trainer.steps=4 --plugin misbehaving.so#{spec}");
         let fragments = ["step 3", name, "timed out after 1 s", "Saved run/checkpoints/step-000002"];
-        sandbox.refuse(&format!("train --out run {settings} reward.timeout={timeout}"), &fragments);
+        sandbox.run_expecting_error(&format!("train --out run {settings} reward.timeout={timeout}"), &fragments);
         sandbox.env.push(("MENDED", "1".into()));
         for out in ["run", "whole"] {
             sandbox.train(out, &settings);
         }
-        assert!(sandbox.same_bits("run/model", "whole/model"));
+        assert!(sandbox.has_same_weights("run/model", "whole/model"));
     }
 }
 
@@ -316,16 +317,18 @@ fn a_new_rust_plugin_of_each_kind_builds_passes_and_trains() {
         sandbox.run(&format!("plugin check {library}"));
         train_with(&sandbox, &library, &name);
     }
-    sandbox.refuse("plugin new my-kl --kind kl", &["already exists"]);
-    sandbox.refuse("plugin new 9lives --kind kl", &["cannot name a plugin"]);
+    sandbox.run_expecting_error("plugin new my-kl --kind kl", &["already exists"]);
+    sandbox.run_expecting_error("plugin new 9lives --kind kl", &["cannot name a plugin"]);
 
     sandbox.write(
         "my-kl/src/lib.rs",
         sandbox.read("my-kl/src/lib.rs").replace("let d =", "assert!(log_prob > 0.0, \"too unlikely\");\nlet d ="),
     );
     let library = cargo_build(&sandbox, &sandbox.path("my-kl"), "my_kl");
-    sandbox
-        .refuse(&format!("train {ONLINE} --plugin {library}"), &["the kl plugin `my-kl`", "it panicked: too unlikely"]);
+    sandbox.run_expecting_error(
+        &format!("train {ONLINE} --plugin {library}"),
+        &["the kl plugin `my-kl`", "it panicked: too unlikely"],
+    );
 }
 
 #[test]

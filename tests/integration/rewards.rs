@@ -53,8 +53,11 @@ fn reward_models_match_transformers() {
         assert_eq!(got.len(), want.len(), "{reward}: {got:?}, not {want:?}");
         assert!(got.iter().zip(&want).all(|(a, b)| (a - b).abs() < 1e-4), "{reward}: {got:?}, not {want:?}");
     }
-    sandbox.refuse(&format!("train {settings} reward.model.path=classifiers/deberta"), &["reward.model.label"]);
-    sandbox.refuse(&format!("train {settings} reward.model.path=models/llama"), &["no classifier"]);
+    sandbox.run_expecting_error(
+        &format!("train {settings} reward.model.path=classifiers/deberta"),
+        &["reward.model.label"],
+    );
+    sandbox.run_expecting_error(&format!("train {settings} reward.model.path=models/llama"), &["no classifier"]);
 }
 
 #[test]
@@ -69,7 +72,7 @@ fn a_critic_starts_from_a_reward_model_and_rewards_add_up_by_weight() {
     let validated = number(&steps[0], "val-core/arithmetic/reward/mean@1");
     assert!((sum(|part| format!("val-aux/arithmetic/{part}/mean@1"), &steps[0]) - validated).abs() < 1e-9);
     assert!(number(&steps[1], "critic/values/max") > number(&steps[1], "critic/values/min"));
-    sandbox.refuse(&format!("train {ONLINE} reward.weights.regx=2"), &["did you mean `regex`"]);
+    sandbox.run_expecting_error(&format!("train {ONLINE} reward.weights.regx=2"), &["did you mean `regex`"]);
 }
 
 /// A reward endpoint that scores each response with its length. It answers `null` for the response `nan`.
@@ -111,7 +114,7 @@ fn an_endpoint_gets_batches_and_transient_errors_are_retried() {
     assert_eq!(step["reward/http/level"], 2.0);
     assert_eq!(server.requests().len(), 5);
     assert!(server.requests().iter().all(|request| request.headers.contains("bearer secret")));
-    sandbox.refuse(&format!("train {settings} reward.max_failed=0.1"), &["line 3", "reward.max_failed"]);
+    sandbox.run_expecting_error(&format!("train {settings} reward.max_failed=0.1"), &["line 3", "reward.max_failed"]);
 }
 
 #[test]
@@ -130,7 +133,7 @@ fn an_endpoint_that_keeps_failing_stops_the_run_after_a_bounded_number_of_tries(
     ];
     for (answer, cause, tries) in answers {
         let server = MockServer::start(move |_, _| answer());
-        sandbox.refuse(&format!("{settings} reward.http.url={}", server.url), &["line 1", cause]);
+        sandbox.run_expecting_error(&format!("{settings} reward.http.url={}", server.url), &["line 1", cause]);
         assert_eq!(server.requests().len(), tries, "{cause}");
     }
 }
@@ -145,11 +148,12 @@ fn a_reward_that_fails_permanently_leaves_a_checkpoint_to_resume_from() {
         );
     let sandbox = with_loopback_endpoint();
     let settings = format!("{ONLINE} trainer.steps=4 reward.http.url={}", server.url);
-    sandbox.refuse(&format!("train --out run {settings}"), &["step 3", "Saved run/checkpoints/step-000002"]);
+    sandbox
+        .run_expecting_error(&format!("train --out run {settings}"), &["step 3", "Saved run/checkpoints/step-000002"]);
     for out in ["run", "whole"] {
         sandbox.train(out, &settings);
     }
-    assert!(sandbox.same_bits("run/model", "whole/model"));
+    assert!(sandbox.has_same_weights("run/model", "whole/model"));
 }
 
 /// A reward endpoint that answers for each response with the `reply` in its row's `extra_info`.
@@ -185,7 +189,7 @@ fn validation_covers_every_row_and_a_failed_reward_never_raises_the_score() {
     for (name, want) in [("core/s/reward/best@2/mean", 1.0), ("aux/s/tidy/mean@2", 0.5), ("aux/reward_failures", 2.0)] {
         assert_eq!(metrics[format!("val-{name}")], want, "{metrics}");
     }
-    sandbox.refuse(&format!("{eval} reward.max_failed=0.4"), &["line 2", "1 of 2", "reward.max_failed"]);
+    sandbox.run_expecting_error(&format!("{eval} reward.max_failed=0.4"), &["line 2", "1 of 2", "reward.max_failed"]);
     // The share of failures is over the whole validation set, although the last row is scored in a batch of its own.
     let last_fails: Value = (0..1025).map(|index| (index < 1024).then_some(1)).collect();
     assert_eq!(validate(last_fails, "reward.http.batch_size=2000")["val-core/s/acc/mean@1"], 1024.0 / 1025.0);
@@ -201,7 +205,7 @@ fn a_failure_can_be_given_a_score_in_training() {
     assert!(stderr.contains("a response scores -2"), "{stderr}");
     assert_eq!(dumped_scores(&sandbox), [2.0, -2.0, -2.0, 4.0]);
     assert_eq!(sandbox.metrics("run")[0]["reward/failures"], 2.0);
-    sandbox.refuse(&format!("train {settings} reward.max_failed=0.25"), &["reward.max_failed"]);
+    sandbox.run_expecting_error(&format!("train {settings} reward.max_failed=0.25"), &["reward.max_failed"]);
 }
 
 /// The reward counts the letter `e`, so long and repetitive responses score best.
@@ -283,11 +287,11 @@ fn a_verl_users_function_works_unchanged() {
     assert_eq!(step["reward/function/acc"], 1.0);
     sandbox.train("async", &format!("{settings} custom_reward_function.name=later"));
     assert_eq!(dumped_scores(&sandbox), [1.0, 4.0, 3.0]);
-    sandbox.refuse(
+    sandbox.run_expecting_error(
         &format!("train --dry-run {settings} reward.function.name=absent"),
         &["mine.py", "compute_score, later"],
     );
-    sandbox.refuse(&format!("train {settings} reward.function.python=./no-python"), &["needs Python"]);
+    sandbox.run_expecting_error(&format!("train {settings} reward.function.python=./no-python"), &["needs Python"]);
 }
 
 #[test]
@@ -307,7 +311,7 @@ fn serial_a_function_that_misbehaves_is_reported_with_its_row_and_never_scored_0
 
     let train =
         format!("train {} reward.function.path=mine.py", scoring_job(&sandbox, &["hang", "throw", "hang", "a"]));
-    sandbox.refuse(&format!("{train} reward.timeout=1"), &["reward.max_failed", "line 1", "timed out"]);
+    sandbox.run_expecting_error(&format!("{train} reward.timeout=1"), &["reward.max_failed", "line 1", "timed out"]);
     assert_no_process_is_left(&sandbox);
 
     sandbox.write("pids", "");
@@ -372,8 +376,12 @@ fn under_verls_keys_a_function_gets_what_verl_gives_it() {
     let (calls, _) = given(&ours);
     assert_eq!(truths_of(&calls), truths);
     assert_eq!(calls[0]["extra_info"]["num_turns"], 9);
-    sandbox.refuse(&format!("train --dry-run {ours} reward.function.name=judge"), &["reward_router_address"]);
-    sandbox.refuse(&format!("train --dry-run {rows} reward.function.path=pkg://absent"), &["No module named"]);
+    sandbox
+        .run_expecting_error(&format!("train --dry-run {ours} reward.function.name=judge"), &["reward_router_address"]);
+    sandbox.run_expecting_error(
+        &format!("train --dry-run {rows} reward.function.path=pkg://absent"),
+        &["No module named"],
+    );
 }
 
 #[test]
@@ -383,7 +391,7 @@ fn serial_an_import_that_hangs_is_named_and_killed() {
     sandbox
         .write("slow.py", "import os, time\nprint(os.getpid(), file=open('pids', 'w'), flush=True)\ntime.sleep(600)");
     let limits = "reward.timeout=1 reward.function.import_timeout=3.5";
-    sandbox.refuse(
+    sandbox.run_expecting_error(
         &format!("train {ONLINE} reward.function.path=slow.py {limits}"),
         &["Waiting up to 3.5 s", "slow.py: it timed out after 3.5 s (reward.function.import_timeout)"],
     );
@@ -413,16 +421,17 @@ fn a_secret_reaches_the_reward_function_but_no_file_and_the_run_resumes() {
         json!(["hush-3", "pg://me:hush-4@db/x", {"X-Judge": "id-hush-1-referred"}, "hush-2-expanded"])
     );
 
-    sandbox.refuse("train run/config.yaml", &["RLHF_SECRET_API_KEY", "on the command line"]);
+    sandbox.run_expecting_error("train run/config.yaml", &["RLHF_SECRET_API_KEY", "on the command line"]);
     assert!(
         sandbox.run(&format!("train run/config.yaml --out run trainer.steps=3 {literal}")).stderr.contains("Resuming")
     );
     assert_eq!(sent(given()), first);
     let rotated = format!("train --out run {settings} trainer.steps=4 {kwargs}.apiKey=hush-5");
     assert!(sandbox.run(&rotated).stderr.contains("Resuming after step 3"));
-    sandbox.refuse(&format!("{rotated} {kwargs}.answer_key=other_answer"), &["another run"]);
-    sandbox.refuse(&format!("ablate {settings} --vary {kwargs}.apiKey=a,b --out sweep"), &["lists a secret"]);
-    let all = [sandbox.all_bytes("run"), printed.stdout, printed.stderr].concat();
+    sandbox.run_expecting_error(&format!("{rotated} {kwargs}.answer_key=other_answer"), &["another run"]);
+    sandbox
+        .run_expecting_error(&format!("ablate {settings} --vary {kwargs}.apiKey=a,b --out sweep"), &["lists a secret"]);
+    let all = [sandbox.read_all_files("run"), printed.stdout, printed.stderr].concat();
     assert!(!all.contains("hush"));
     assert!(all.contains("final_answer"));
 }

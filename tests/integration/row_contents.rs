@@ -1,6 +1,6 @@
 //! Either all of a row's content reaches the model, or the row is rejected.
 
-use rlhf_data::{ChatOptions, Columns, Encoded, Tokenizer, read_rows};
+use rlhf_data::{ChatOptions, ColumnOptions, EncodedTranscript, Tokenizer, read_rows};
 use serde_json::{Map, Value, json};
 
 use crate::ONLINE;
@@ -130,7 +130,7 @@ fn content_that_the_template_leaves_out_is_rejected_by_name() {
     ] {
         sandbox.write_rows("rows.jsonl", [json!({"messages": [say("user", "Q"), message]})]);
         sandbox.write("chat.jinja", template(turn));
-        sandbox.refuse(&format!("{SFT} data.chat_template=chat.jinja"), &["line 1", chat_words]);
+        sandbox.run_expecting_error(&format!("{SFT} data.chat_template=chat.jinja"), &["line 1", chat_words]);
     }
 }
 
@@ -157,8 +157,8 @@ fn a_folder_gives_its_train_split_and_a_nested_field_names_the_source() {
         "data.train_files=set data.val_files=set data.batch_size=1 data.reward_fn_key=meta.task plugins.reward=[]";
     let steps = sandbox.train("run", &format!("{ONLINE} {job} rollout.dump_dir=trained val.dump_dir=validated"));
     assert!(steps[0].get("val-core/arithmetic/acc/mean@1").is_some(), "{}", steps[0]);
-    assert!(!sandbox.all_bytes("trained").contains("user\\ntest"));
-    assert!(!sandbox.all_bytes("validated").contains("user\\ntrain"));
+    assert!(!sandbox.read_all_files("trained").contains("user\\ntest"));
+    assert!(!sandbox.read_all_files("validated").contains("user\\ntrain"));
 }
 
 /// Each piece of a generated chat is one word, whose first letter says where it is from. `U` and `T` are from the user
@@ -170,9 +170,11 @@ fn slow_under_trls_stock_templates_a_chat_is_trained_on_whole_or_rejected() {
     let mut python = torch_python();
     succeed(python.current_dir(sandbox.path("")).arg(repository("tests/python/trained_tokens.py")).arg("models/llama"));
     let found = read_json(&sandbox.path("trained.json"));
-    let chats =
-        read_rows(sandbox.path("chats.jsonl").to_str().unwrap(), &Columns { shape: None, ..Columns::default() })
-            .unwrap();
+    let chats = read_rows(
+        sandbox.path("chats.jsonl").to_str().unwrap(),
+        &ColumnOptions { shape: None, ..ColumnOptions::default() },
+    )
+    .unwrap();
     let mut trained_on = 0;
     let mut rejected = 0;
     let mut compared = 0;
@@ -184,7 +186,7 @@ fn slow_under_trls_stock_templates_a_chat_is_trained_on_whole_or_rejected() {
             let chat_words =
                 Vec::from_iter(found["words"][index].as_array().unwrap().iter().map(|item| item.as_str().unwrap()));
             let mut fault = |what: String| wrong.push(format!("{path}, chat {index}: {what}"));
-            let Encoded { ids, mask, .. } =
+            let EncodedTranscript { ids, mask, .. } =
                 match tokenizer.encode_transcript(&row.transcripts[0], row.template_inputs(), 1 << 20) {
                     Ok(encoded) => encoded,
                     Err(error) => {
@@ -201,7 +203,7 @@ fn slow_under_trls_stock_templates_a_chat_is_trained_on_whole_or_rejected() {
             trained_on += 1;
             let trained_ids =
                 Vec::from_iter(ids.iter().zip(&mask).filter(|(_, is_trained)| **is_trained).map(|(id, _)| *id));
-            let [whole, trained] = [&ids, &trained_ids].map(|ids| tokenizer.decode_all(ids).unwrap());
+            let [whole, trained] = [&ids, &trained_ids].map(|ids| tokenizer.decode_with_special_tokens(ids).unwrap());
             // If a template has generation markers, they decide what is trained on, and some deliberately leave
             // reasoning out.
             let is_marked = theirs[index]["ids"].is_array();

@@ -7,25 +7,25 @@ use candle_core::{DType, Device, Tensor};
 use proptest::prelude::*;
 use rlhf_kernels::{CpuBf16, Kernels, Reference};
 use rlhf_model::{
-    Completion, Config, Decoding, Engine, EngineConfig, EngineReport, Footprint, GenerateOptions, Gradients, Head,
-    Limits, Lora, Model, OUTPUTS_PER_ROW, Options, Pack, Request, SampledToken, Sampling, Sequence, Training, Workload,
-    micro_batches,
+    BatchLimits, Completion, DecodingParams, Engine, EngineConfig, EngineReport, EngineRequest, Footprint,
+    GenerateOptions, Gradients, Head, Lora, Model, ModelConfig, ModelOptions, OUTPUTS_PER_ROW, PackedBatch,
+    SampledToken, Sampling, Sequence, Training, Workload, micro_batches,
 };
 
 use crate::common::{Sandbox, distance, norm, read_json, repository};
-use crate::seeded;
+use crate::seeded_proptest_config;
 
 /// Pairs of a prompt and a response, as token ids.
 pub type Rows = Vec<(Vec<u32>, Vec<u32>)>;
 
 fn load(name: &str, head: Head, recompute: bool) -> Model {
     let folder = repository("tests/data/reference/models").join(name);
-    Model::load(&folder, Options { recompute, ..Options::new(head, Training::Full) }).unwrap()
+    Model::load(&folder, ModelOptions { recompute, ..ModelOptions::new(head, Training::Full) }).unwrap()
 }
 
 fn load_on(kernels: Arc<dyn Kernels>, name: &str, head: Head, training: Training) -> Model {
     let folder = repository("tests/data/reference/models").join(name);
-    Model::load(&folder, Options { kernels, ..Options::new(head, training) }).unwrap()
+    Model::load(&folder, ModelOptions { kernels, ..ModelOptions::new(head, training) }).unwrap()
 }
 
 pub fn sequences(rows: &[(Vec<u32>, Vec<u32>)]) -> Vec<Sequence<'_>> {
@@ -68,7 +68,7 @@ pub fn forward_backward(model: &Model, head: Head, rows: &Rows, size: usize, sha
     let mut outputs = Vec::new();
     let gradients = Gradients::zeros(model.parameters()).unwrap();
     for part in rows.chunks(size) {
-        let pack = Pack::new(&sequences(part), share).unwrap();
+        let pack = PackedBatch::new(&sequences(part), share).unwrap();
         let output_gradients: Vec<f32> =
             part.iter().flat_map(|(_, response)| response).map(|&id| (id % 8) as f32 - 4.5).collect();
         if head == Head::Value {
@@ -102,24 +102,24 @@ pub fn engine_config(temperature: f32, sequences: usize, cache_bytes: usize) -> 
         max_new_tokens: 40,
         // There are enough end tokens that responses end at many different lengths.
         end_tokens: (100..120).collect(),
-        limits: Limits { tokens: 100, sequences, share_prefixes: true },
+        limits: BatchLimits { tokens: 100, sequences, share_prefixes: true },
         cache_bytes,
         graphs: false,
     }
 }
 
 /// Returns a request for `n` samples of each row's prompt.
-pub fn requests(rows: &Rows, n: u64) -> Vec<Request<'_>> {
+pub fn requests(rows: &Rows, n: u64) -> Vec<EngineRequest<'_>> {
     rows.iter()
         .zip(0..)
-        .map(|((prompt, _), row)| Request { prompt, streams: (0..n).map(|sample| [1, 2, row, sample]).collect() })
+        .map(|((prompt, _), row)| EngineRequest { prompt, streams: (0..n).map(|sample| [1, 2, row, sample]).collect() })
         .collect()
 }
 
 /// Samples the responses to `requests`, and returns them with the engine's report.
 pub fn generate(
     model: &Model,
-    requests: &[Request],
+    requests: &[EngineRequest],
     config: &EngineConfig,
     options: GenerateOptions,
 ) -> (Vec<Completion>, EngineReport) {
@@ -127,7 +127,7 @@ pub fn generate(
 }
 
 proptest! {
-    #![proptest_config(seeded(24))]
+    #![proptest_config(seeded_proptest_config(24))]
 
     #[test]
     fn shared_prefixes_and_activation_checkpointing_equal_separate_sequences(
@@ -161,7 +161,7 @@ proptest! {
             let sampled: Rows =
                 (0..completions.len()).map(|index| (rows[index / 2].0.clone(), response(index))).collect();
             for (size, share) in [(1, false), (sampled.len(), true)] {
-                let score = |part| model.policy_pass(&Pack::new(&sequences(part), share).unwrap(), 0.8).unwrap().stats;
+                let score = |part| model.policy_pass(&PackedBatch::new(&sequences(part), share).unwrap(), 0.8).unwrap().stats;
                 assert!(sampled.chunks(size).flat_map(score).eq(want.iter().copied()), "{kernels:?}, packs of {size}");
             }
         }
@@ -187,7 +187,7 @@ proptest! {
         let whole: Vec<Vec<u32>> = rows.iter().map(|(prompt, response)| [&prompt[..], response].concat()).collect();
         let prefixes: std::collections::HashSet<&[u32]> =
             whole.iter().flat_map(|ids| (1..ids.len()).map(|end| &ids[..end])).collect();
-        assert_eq!(Pack::new(&sequences(&rows), true).unwrap().token_count(), prefixes.len());
+        assert_eq!(PackedBatch::new(&sequences(&rows), true).unwrap().token_count(), prefixes.len());
     }
 
     #[test]
@@ -198,9 +198,9 @@ proptest! {
     ) {
         let all = sequences(&rows);
         let cost = |members: &[usize]| {
-            Pack::new(&members.iter().map(|&index| all[index]).collect::<Vec<_>>(), true).unwrap().token_count()
+            PackedBatch::new(&members.iter().map(|&index| all[index]).collect::<Vec<_>>(), true).unwrap().token_count()
         };
-        let batches = micro_batches(&all, Limits { tokens, sequences: count, share_prefixes: true });
+        let batches = micro_batches(&all, BatchLimits { tokens, sequences: count, share_prefixes: true });
         let mut members = batches.concat();
         members.sort_unstable();
         assert!(members.into_iter().eq(0..all.len()));
@@ -226,7 +226,7 @@ proptest! {
         let model = load(name, Head::Language, false);
         let requests = requests(&rows, 3);
         let large_cache = engine_config(temperature, 100, 1 << 30);
-        let min_tokens = rows.iter().map(|(prompt, _)| large_cache.tokens_for_one(prompt.len())).max().unwrap();
+        let min_tokens = rows.iter().map(|(prompt, _)| large_cache.cache_tokens_for_one(prompt.len())).max().unwrap();
         let cache = kv_cache_bytes(&model, min_tokens + spare_tokens);
         let small_cache = EngineConfig { graphs, ..engine_config(temperature, max_sequences, cache) };
         let [large_cache, small_cache] =
@@ -241,7 +241,7 @@ proptest! {
             let end = response.iter().position(|token| (100..120).contains(token));
             assert_eq!(response.len(), end.map_or(40, |end| end + 1));
             assert_eq!(small_cache.truncated, end.is_none());
-            let pack = Pack::new(&[Sequence { prompt: &rows[index / 3].0, response: &response }], false).unwrap();
+            let pack = PackedBatch::new(&[Sequence { prompt: &rows[index / 3].0, response: &response }], false).unwrap();
             for (scored, sampled) in model.token_stats(&pack, temperature).unwrap().iter().zip(&small_cache.tokens) {
                 assert_eq!(*scored, sampled.stats);
                 assert_eq!(scored.log_prob, sampled.drawn_log_prob);
@@ -261,7 +261,7 @@ pub struct PrefixCacheCase {
 /// A request that was submitted to the engine, with the tokens that it has got so far.
 struct Submitted {
     prompt: Vec<u32>,
-    decoding: Decoding,
+    decoding: DecodingParams,
     tokens: Vec<SampledToken>,
 }
 
@@ -272,7 +272,7 @@ pub fn check_prefix_cache(model: &Model, rows: &Rows, case: PrefixCacheCase) -> 
     let mut cached = 0;
     let config = EngineConfig { graphs, ..engine_config(1.0, 4, 1 << 30) };
     let workload =
-        Workload { longest: 256, responses: 4, tokens: cache_tokens, may_cancel: false, keeps_prefixes: true };
+        Workload { longest: 256, responses: 4, tokens: cache_tokens, may_cancel: false, prefix_caching: true };
     let mut all: Vec<Submitted> = Vec::new();
     model
         .with_weights_held(|| {
@@ -282,8 +282,9 @@ pub fn check_prefix_cache(model: &Model, rows: &Rows, case: PrefixCacheCase) -> 
             while !waiting.is_empty() || !engine.is_idle() {
                 if let Some(prompt) = waiting.pop() {
                     let sampling = Sampling { temperature: 0.5 + (all.len() % 3) as f32, ..config.sampling };
-                    let decoding = Decoding { sampling, max_new_tokens: 1 + prompt.len() % 24, ..config.decoding() };
-                    engine.submit(&Request { prompt: &prompt, streams: vec![[all.len() as u64; 4]] }, decoding);
+                    let decoding =
+                        DecodingParams { sampling, max_new_tokens: 1 + prompt.len() % 24, ..config.default_params() };
+                    engine.submit(&EngineRequest { prompt: &prompt, streams: vec![[all.len() as u64; 4]] }, decoding);
                     all.push(Submitted { prompt, decoding, tokens: Vec::new() });
                 }
                 let steps = if waiting.is_empty() { 1 } else { steps_between_requests };
@@ -311,7 +312,7 @@ pub fn check_prefix_cache(model: &Model, rows: &Rows, case: PrefixCacheCase) -> 
         .unwrap();
     for Submitted { prompt, decoding, tokens } in &all {
         let response: Vec<u32> = tokens.iter().map(|sampled| sampled.token).collect();
-        let pack = Pack::new(&[Sequence { prompt, response: &response }], false).unwrap();
+        let pack = PackedBatch::new(&[Sequence { prompt, response: &response }], false).unwrap();
         let scored = model.token_stats(&pack, decoding.sampling.temperature).unwrap();
         assert!(scored.iter().eq(tokens.iter().map(|sampled| &sampled.stats)));
     }
@@ -332,8 +333,8 @@ pub fn fill_adapters(model: &Model) {
 }
 
 fn kv_cache_bytes(model: &Model, tokens: usize) -> usize {
-    let footprint = Footprint::of(model.config(), &Options::new(Head::Language, Training::Full)).unwrap();
-    tokens * footprint.cache.token() as usize
+    let footprint = Footprint::of(model.config(), &ModelOptions::new(Head::Language, Training::Full)).unwrap();
+    tokens * footprint.cache.bytes_per_token() as usize
 }
 
 pub fn short_prompts(count: u32) -> Rows {
@@ -366,7 +367,7 @@ fn the_kv_cache_holds_five_times_as_many_responses_when_they_average_a_tenth_of_
     let rows = short_prompts(300);
     let cache_bytes = kv_cache_bytes(&model, 4 * (4096 + 64));
     let config = EngineConfig { max_new_tokens: 4096, end_tokens: Vec::new(), ..engine_config(1.0, 1000, cache_bytes) };
-    let config = EngineConfig { limits: Limits { tokens: 1024, ..config.limits }, ..config };
+    let config = EngineConfig { limits: BatchLimits { tokens: 1024, ..config.limits }, ..config };
     // Each token ends its response with the same probability, so a few responses are many times as long as the mean.
     let stop = |tokens: &[SampledToken]| Ok(tokens[tokens.len() - 1].stats.log_prob.to_bits().is_multiple_of(409));
     let options = GenerateOptions { stop: Some(&stop), ..GenerateOptions::default() };
@@ -383,11 +384,11 @@ fn prefill_batches_many_prompts_and_keeps_the_decode_batch_full() {
     let model = load("llama", Head::Language, false);
     let rows = short_prompts(1000);
     let config = EngineConfig {
-        limits: Limits { tokens: 4096, sequences: 64, share_prefixes: true },
+        limits: BatchLimits { tokens: 4096, sequences: 64, share_prefixes: true },
         ..engine_config(1.0, 64, 1 << 30)
     };
     let (_, EngineReport { stats, .. }) = generate(&model, &requests(&rows, 1), &config, GenerateOptions::default());
-    assert!(stats.prompt_passes <= 1000 / 8, "{stats:?}");
+    assert!(stats.prefills <= 1000 / 8, "{stats:?}");
     assert!(stats.rows >= 64 * (stats.steps - 40), "{stats:?}");
 }
 
@@ -410,7 +411,7 @@ fn decoding_with_fused_weights_or_adapters_agrees_with_scoring() {
             let completions = model.sample(&requests(&rows, 1), &config, &|_| Ok(())).unwrap();
             for (completion, (prompt, _)) in completions.iter().zip(&rows) {
                 let response: Vec<u32> = completion.tokens.iter().map(|sampled| sampled.token).collect();
-                let pack = Pack::new(&[Sequence { prompt, response: &response }], false).unwrap();
+                let pack = PackedBatch::new(&[Sequence { prompt, response: &response }], false).unwrap();
                 for (scored, sampled) in model.token_stats(&pack, 1.0).unwrap().iter().zip(&completion.tokens) {
                     assert!(
                         (scored.log_prob - sampled.stats.log_prob).abs() < tolerance,
@@ -427,7 +428,7 @@ fn tokens_are_sampled_as_often_as_their_probabilities_say() {
     let model = load("llama", Head::Language, false);
     let rows = vec![(vec![5, 9, 11], vec![0])];
     let logits =
-        model.outputs(&Pack::new(&sequences(&rows), true).unwrap()).unwrap().to_vec2::<f32>().unwrap().remove(0);
+        model.outputs(&PackedBatch::new(&sequences(&rows), true).unwrap()).unwrap().to_vec2::<f32>().unwrap().remove(0);
     let mut ranked: Vec<(u32, f64)> = (0..).zip(logits.iter().map(|&logit| f64::from(logit / 0.7).exp())).collect();
     ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
     let mass = |count: usize| ranked[..count].iter().map(|(_, weight)| weight).sum::<f64>();
@@ -457,8 +458,8 @@ fn tokens_are_sampled_as_often_as_their_probabilities_say() {
 fn chunked_logits_equal_whole_ones() {
     let mut config = read_json(&repository("tests/data/reference/models/llama/config.json"));
     config["vocab_size"] = 150_000.into();
-    let config = Config::parse(serde_json::from_value(config).unwrap()).unwrap();
-    let model = Model::random(config, Options::new(Head::Language, Training::Full), 0).unwrap();
+    let config = ModelConfig::parse(serde_json::from_value(config).unwrap()).unwrap();
+    let model = Model::random(config, ModelOptions::new(Head::Language, Training::Full), 0).unwrap();
     let rows: Rows =
         (0..6).map(|row| (vec![row], (0..100).map(|index| row * 20_011 + index * 131).collect())).collect();
     assert_same(
@@ -477,9 +478,12 @@ fn lora_shares_one_frozen_base_in_its_stored_precision() {
         }
     });
     let lora = Training::Lora(Lora { rank: 2, alpha: 4.0, targets: vec!["q_proj".into()], seed: 0 });
-    let actor = Model::load(&sandbox.path("half"), Options::new(Head::Language, lora.clone())).unwrap();
-    let critic =
-        Model::load(&sandbox.path("half"), Options { share: Some(&actor), ..Options::new(Head::Value, lora) }).unwrap();
+    let actor = Model::load(&sandbox.path("half"), ModelOptions::new(Head::Language, lora.clone())).unwrap();
+    let critic = Model::load(
+        &sandbox.path("half"),
+        ModelOptions { share: Some(&actor), ..ModelOptions::new(Head::Value, lora) },
+    )
+    .unwrap();
 
     let trained: Vec<&str> = critic.parameters().iter().filter(|p| p.trainable).map(|p| p.name.as_str()).collect();
     assert_eq!(trained.len(), 6);

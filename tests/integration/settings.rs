@@ -8,7 +8,7 @@ use rlhf_settings::{DraftSettings, Inputs, ResolvedSettings, RunFacts, syntax};
 use serde_json::json;
 
 use crate::common::{Sandbox, repository};
-use crate::{OFFLINE, ONLINE, VAL, seeded};
+use crate::{OFFLINE, ONLINE, VAL, seeded_proptest_config};
 
 #[test]
 fn later_layers_win() {
@@ -62,7 +62,7 @@ fn a_config_reads_the_same_however_it_was_saved() {
         ("#".repeat(2 << 20), "limit"),
     ] {
         sandbox.write("mine.yaml", yaml);
-        sandbox.refuse("train mine.yaml", &["mine.yaml", cause]);
+        sandbox.run_expecting_error("train mine.yaml", &["mine.yaml", cause]);
     }
 }
 
@@ -99,7 +99,7 @@ fn bad_settings_are_refused_by_name() {
         ("--plugin gae --plugin grpo", "both advantage plugins"),
         ("--plugin gpg", "advantage/gpg, policy-loss/gpg"),
     ] {
-        sandbox.refuse(&format!("train {ONLINE} {setting}"), &[words]);
+        sandbox.run_expecting_error(&format!("train {ONLINE} {setting}"), &[words]);
     }
 }
 
@@ -125,7 +125,7 @@ fn each_setting_that_shapes_learning_changes_the_weights() {
     let both = learning.split(' ').flat_map(|setting| ["actor", "critic"].map(|role| format!("{role}.{setting}")));
     for (number, setting) in both.chain(others.split(' ').map(Into::into)).enumerate() {
         sandbox.train(&number.to_string(), &format!("{base} {setting}"));
-        assert!(!sandbox.same_bits("base/model", &format!("{number}/model")), "{setting} changed nothing");
+        assert!(!sandbox.has_same_weights("base/model", &format!("{number}/model")), "{setting} changed nothing");
     }
 }
 
@@ -171,7 +171,10 @@ fn verls_lengths_mean_what_they_do_there() {
     assert!(capped[0] == whole[0] && capped[1].1 == whole[1].1[..2]);
     let cut = sampled("cut", "R.prompt_length=4 data.max_prompt_length=64 data.max_response_length=1");
     assert_eq!(cut[1].0, [15, 16, 17, 18]);
-    sandbox.refuse(&rollout("none", "R.max_model_len=9 data.max_response_length=6"), &["line 2", "leaves no room"]);
+    sandbox.run_expecting_error(
+        &rollout("none", "R.max_model_len=9 data.max_response_length=6"),
+        &["line 2", "leaves no room"],
+    );
     let filtered =
         sampled("filtered", "R.prompt_length=4 data.filter_overlong_prompts=true data.max_response_length=1");
     assert!(filtered.len() == 1 && filtered[0].0 == [10, 11, 12]);
@@ -199,9 +202,9 @@ fn other_engines_keys_are_accepted_unless_they_change_what_is_learned() {
         "critic.megatron.override_transformer_config.hidden_dropout=0.1",
         "critic.optim.override_optimizer_config.amsgrad=true",
     ] {
-        sandbox.refuse(&format!("{dry} {key}"), &[key, "would change what is learned"]);
+        sandbox.run_expecting_error(&format!("{dry} {key}"), &[key, "would change what is learned"]);
     }
-    sandbox.refuse(&format!("{dry} --config-name=mine"), &["give your YAML file"]);
+    sandbox.run_expecting_error(&format!("{dry} --config-name=mine"), &["give your YAML file"]);
 }
 
 #[test]
@@ -214,7 +217,7 @@ fn too_many_responses_are_refused_before_any_is_sampled() {
         ("eval val.n=2000000000", "limit of 16384"),
     ] {
         let (name, more) = command.split_once(' ').unwrap();
-        sandbox.refuse(&format!("{name} {ONLINE} {VAL} {more}"), &[words]);
+        sandbox.run_expecting_error(&format!("{name} {ONLINE} {VAL} {more}"), &[words]);
     }
 }
 
@@ -226,14 +229,14 @@ fn hydras_syntax_is_read() {
 }
 
 proptest! {
-    #![proptest_config(seeded(2000))]
+    #![proptest_config(seeded_proptest_config(2000))]
 
     #[test]
     fn a_spec_that_parses_is_written_back_with_the_same_meaning(
         text in r"(kl/|\./)?[a-cé]{1,3}(\.so)?(#[a-c])?(:[a-c]=[a-c,:#\[\] ]{0,5}(,[a-c]=[a-c]?)?)?",
     ) {
-        if let Ok(spec) = text.parse::<rlhf_host::Spec>() {
-            assert_eq!(spec.to_string().parse::<rlhf_host::Spec>().unwrap(), spec);
+        if let Ok(spec) = text.parse::<rlhf_host::PluginSpec>() {
+            assert_eq!(spec.to_string().parse::<rlhf_host::PluginSpec>().unwrap(), spec);
         }
     }
 

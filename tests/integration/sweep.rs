@@ -99,7 +99,7 @@ fn every_pair_of_features_ends_on_the_same_bytes_after_a_kill() {
         }
         child.kill().and_then(|()| child.wait()).unwrap();
         sandbox.run(&twin);
-        assert!(sandbox.same_bits(&format!("{number}/model"), &format!("twin-{number}/model")), "{case:?}");
+        assert!(sandbox.has_same_weights(&format!("{number}/model"), &format!("twin-{number}/model")), "{case:?}");
         assert_eq!(steps(), 6, "{case:?}");
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::process::Command;
 
 use candle_core::Tensor;
-use rlhf_model::{Gradients, Head, Lora, Model, Options, Pack, Sequence, Training};
+use rlhf_model::{Gradients, Head, Lora, Model, ModelOptions, PackedBatch, Sequence, Training};
 use serde_json::json;
 
 use crate::common::{Output, Sandbox, json_lines, number, read_json, repository, succeed, torch_python};
@@ -78,7 +78,7 @@ fn slow_lora_gradients_equal_pefts() {
     let mut folders = Vec::new();
     let tokens: Vec<u32> = (0..40).map(|index| index * 37 % 384).collect();
     let weights: Vec<f32> = (1..40).map(|index| (index as f32).sin()).collect();
-    let pack = Pack::new(&[Sequence { prompt: &tokens[..1], response: &tokens[1..] }], true).unwrap();
+    let pack = PackedBatch::new(&[Sequence { prompt: &tokens[..1], response: &tokens[1..] }], true).unwrap();
     for (name, head, targets) in [
         ("llama", Head::Language, &["q_proj", "mlp.down_proj"][..]),
         ("qwen3", Head::Language, &["all-linear"]),
@@ -87,7 +87,7 @@ fn slow_lora_gradients_equal_pefts() {
     ] {
         let lora = Lora { rank: 3, alpha: 5.0, targets: targets.iter().map(ToString::to_string).collect(), seed: 0 };
         let base = format!("models/{name}");
-        let model = Model::load(&sandbox.path(&base), Options::new(head, Training::Lora(lora))).unwrap();
+        let model = Model::load(&sandbox.path(&base), ModelOptions::new(head, Training::Lora(lora))).unwrap();
         // LoRA's B matrices start at zero, which would give the A matrices no gradient.
         for value in model.parameters().iter().filter(|p| p.name.contains("lora_B")).map(|p| &p.value) {
             let values =

@@ -54,7 +54,7 @@ fn a_template_can_reject_a_chat() {
     let sandbox = Sandbox::new();
     sandbox.copy_model("llama", "model");
     sandbox.write("model/chat_template.jinja", "{{ raise_exception('roles must alternate') }}");
-    sandbox.refuse(&format!("train {ONLINE} model.path=model"), &["row 1", "roles must alternate"]);
+    sandbox.run_expecting_error(&format!("train {ONLINE} model.path=model"), &["row 1", "roles must alternate"]);
 }
 
 #[test]
@@ -101,12 +101,15 @@ fn text_gets_one_eos_token_ids_take_precedence_and_a_truncated_response_gets_non
 
     let settings =
         format!("{OFFLINE} model.path=model data.batch_size=4 data.max_response_length=6 --plugin truncation_penalty");
-    sandbox.refuse(&format!("train {settings} data.train_files=text.jsonl"), &["line 4", "data.max_response_length=6"]);
+    sandbox.run_expecting_error(
+        &format!("train {settings} data.train_files=text.jsonl"),
+        &["line 4", "data.max_response_length=6"],
+    );
     let settings = format!("{settings} data.truncation=right");
     let stderr = sandbox.run(&format!("train --out text {settings} data.train_files=text.jsonl")).stderr;
     assert!(stderr.contains("1 of 4 rows had their responses cut"), "{stderr}");
     let step = &sandbox.train("ids", &format!("{settings} data.train_files=ids.jsonl"))[0];
-    assert!(sandbox.same_bits("text/model", "ids/model"));
+    assert!(sandbox.has_same_weights("text/model", "ids/model"));
     assert_eq!(
         ["response_length/min", "response_length/clip_ratio", "shaper/truncation_penalty"]
             .map(|name| number(step, name)),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::common::{Sandbox, repository, succeed, tool};
+use crate::common::{Sandbox, python_tool, repository, succeed};
 use crate::{OFFLINE, ONLINE, VAL};
 
 const HOSTILE: &str = "</p></svg><script>document.title='run'</script><img src=x>\u{1b}[2J";
@@ -38,7 +38,7 @@ fn slow_each_trackers_own_client_reads_a_resumed_run_back() {
     sandbox.run(&format!("{train} trainer.steps=10"));
     let stderr = sandbox.run(&format!("{train} trainer.steps=30")).stderr;
     let convert = stderr.lines().find_map(|line| line.split_once("upload the run: swanlab ")).unwrap().1;
-    let mut python = Command::new(tool("python"));
+    let mut python = Command::new(python_tool("python"));
     python
         .current_dir(sandbox.path(""))
         .envs(sandbox.env.clone())
@@ -81,8 +81,8 @@ fn wandb_is_synced_live_only_with_credentials_and_never_stops_a_run() {
 
     sandbox.write("blocked/wandb", "a file where its folder would be");
     assert!(train(&sandbox, "blocked").stderr.contains("the W&B tracker failed"));
-    assert!(sandbox.same_bits("blocked/model", "live/model"));
-    sandbox.refuse(&format!("train {OFFLINE} trainer.logger=wanb"), &["did you mean `wandb`"]);
+    assert!(sandbox.has_same_weights("blocked/model", "live/model"));
+    sandbox.run_expecting_error(&format!("train {OFFLINE} trainer.logger=wanb"), &["did you mean `wandb`"]);
 }
 
 #[test]
@@ -115,8 +115,8 @@ fn a_report_shows_the_run_and_escapes_its_text() {
     let both = sandbox.read("both.html");
     let (_, table) = both.split_once("Settings that differ").unwrap();
     assert!(table.contains("<th>actor.lr</th><td>1.0</td><td>0.01</td>"), "{table}");
-    sandbox.refuse("report run models --out both.html", &["models has no metrics.jsonl"]);
-    sandbox.refuse(&format!("train --out failed {ONLINE} actor.lr=1e39"), &["not finite"]);
+    sandbox.run_expecting_error("report run models --out both.html", &["models has no metrics.jsonl"]);
+    sandbox.run_expecting_error(&format!("train --out failed {ONLINE} actor.lr=1e39"), &["not finite"]);
     assert!(sandbox.read("failed/report.html").contains("state failed"));
 }
 
@@ -196,7 +196,7 @@ fn names_in_the_settings_override_wandbs_environment_variables() {
         [("a", "", true), ("b", "trainer.project_name=p trainer.experiment_name=e", false)]
     {
         sandbox.train(out, &format!("{ONLINE} trainer.logger=[wandb] {names}"));
-        let written = sandbox.all_bytes(&format!("{out}/wandb"));
+        let written = sandbox.read_all_files(&format!("{out}/wandb"));
         for name in ["shell-project", "shell-name"] {
             assert_eq!(written.contains(name), is_from_shell, "{name}");
         }

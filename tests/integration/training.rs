@@ -29,9 +29,9 @@ fn a_seeded_run_is_deterministic_on_any_number_of_threads() {
     sandbox.train("other_seed", &format!("{settings} data.seed=1"));
     sandbox.env.push(("RAYON_NUM_THREADS", "3".into()));
     assert_eq!(without_timing(&sandbox.train("again", "first/config.yaml")), without_timing(&first));
-    assert!(sandbox.same_bits("first/model", "again/model"));
-    assert!(sandbox.same_bits("first/critic", "again/critic"));
-    assert!(!sandbox.same_bits("first/model", "other_seed/model"));
+    assert!(sandbox.has_same_weights("first/model", "again/model"));
+    assert!(sandbox.has_same_weights("first/critic", "again/critic"));
+    assert!(!sandbox.has_same_weights("first/model", "other_seed/model"));
 }
 
 /// Gradient norms are compared too, since clipping and Adam would hide a wrong scale in the weights.
@@ -183,8 +183,8 @@ fn a_critic_and_a_reference_are_loaded_only_when_needed() {
     assert!(stderr.contains("not applying, since `grpo` uses no critic"), "{stderr}");
     assert!(stderr.contains("no KL term is on: reference.path"), "{stderr}");
     assert!(!sandbox.path("run/critic").exists());
-    sandbox.refuse(&settings, &["./nowhere"]);
-    sandbox.refuse(&format!("{settings} --plugin grpo --plugin low_var_kl"), &["./absent"]);
+    sandbox.run_expecting_error(&settings, &["./nowhere"]);
+    sandbox.run_expecting_error(&format!("{settings} --plugin grpo --plugin low_var_kl"), &["./absent"]);
 }
 
 #[test]
@@ -230,7 +230,7 @@ fn eval_names_its_model_and_scores_the_trained_one_of_a_runs_folder() {
     let (score, stderr) = eval("it's,a=run");
     assert_eq!(score, after, "{stderr}");
     assert!(stderr.contains("step-000002/actor"), "{stderr}");
-    sandbox.refuse("eval models/llama", &["model.path=models/llama"]);
+    sandbox.run_expecting_error("eval models/llama", &["model.path=models/llama"]);
 }
 
 #[test]
@@ -249,7 +249,7 @@ fn a_run_continues_from_an_adapter() {
     assert_eq!(kl("ours", "model.path=first/adapter"), 0.0);
     kl("merged", "model.path=first/model");
     for run in ["verls", "ours"] {
-        assert!(sandbox.same_bits(&format!("{run}/model"), "first/model"));
+        assert!(sandbox.has_same_weights(&format!("{run}/model"), "first/model"));
         assert_eq!(sandbox.read(&format!("{run}/samples.jsonl")), sandbox.read("merged/samples.jsonl"));
     }
     assert!(sandbox.run("train ours/config.yaml --out ours trainer.steps=3").stderr.contains("Resuming after step 2"));
@@ -262,15 +262,19 @@ fn a_run_continues_from_an_adapter() {
     assert_eq!(adapted, eval("verls"));
     assert!(adapted != eval("model.path=models/llama"));
 
-    sandbox.refuse(&format!("train {next} {verls} model.path=models/gpt2"), &["not in this model"]);
-    sandbox.refuse(&format!("train {next} model.path=first/critic_adapter"), &["TOKEN_CLS"]);
-    sandbox.refuse(&format!("train {next} model.lora_adapter=absent"), &["the adapter absent does not exist"]);
+    sandbox.run_expecting_error(&format!("train {next} {verls} model.path=models/gpt2"), &["not in this model"]);
+    sandbox.run_expecting_error(&format!("train {next} model.path=first/critic_adapter"), &["TOKEN_CLS"]);
+    sandbox.run_expecting_error(
+        &format!("train {next} model.lora_adapter=absent"),
+        &["the adapter absent does not exist"],
+    );
     let dry_run = sandbox.run(&format!("train --dry-run {next} model.lora_adapter=absent"));
     assert!(dry_run.stderr.contains("warning: the adapter"));
     sandbox.edit_json("first/adapter/adapter_config.json", |config| config["lora_alpha"] = 6.into());
-    sandbox.refuse("train verls/config.yaml --out verls trainer.steps=3", &["model.lora_adapter", "changed"]);
+    sandbox
+        .run_expecting_error("train verls/config.yaml --out verls trainer.steps=3", &["model.lora_adapter", "changed"]);
     sandbox.edit_json("first/adapter/adapter_config.json", |config| config["use_dora"] = true.into());
-    sandbox.refuse(&format!("train {next} {verls}"), &["first/adapter", "use_dora"]);
+    sandbox.run_expecting_error(&format!("train {next} {verls}"), &["first/adapter", "use_dora"]);
 }
 
 #[test]
@@ -314,7 +318,7 @@ fn dynamic_sampling_replaces_groups_with_no_signal() {
         format!("{filter} plugins.reward=regex:pattern=impossible algorithm.filter_groups.max_num_gen_batches=3");
     assert_eq!(column(&sandbox.train("hopeless", &hopeless), "train/num_gen_batches"), [3.0, 3.0]);
     assert_eq!(sandbox.events("hopeless", "refill").len(), 2);
-    sandbox.refuse(&format!("train {filter} algorithm.filter_groups.metric=style"), &["gave no `style`"]);
+    sandbox.run_expecting_error(&format!("train {filter} algorithm.filter_groups.metric=style"), &["gave no `style`"]);
 }
 
 #[test]
@@ -333,12 +337,12 @@ fn rejection_and_bypass_change_what_is_learned_from_stale_rows() {
         number(&sandbox.train("some", &format!("{rejecting}=12"))[0], "rollout_corr/rollout_rs_masked_fraction");
     assert!(0.0 < share, "{share}");
     assert!(share < 1.0, "{share}");
-    assert!(!sandbox.same_bits("some/model", "weighted/model"), "{share}");
+    assert!(!sandbox.has_same_weights("some/model", "weighted/model"), "{share}");
     sandbox.train("none", &format!("{rejecting}=1000"));
-    assert!(sandbox.same_bits("none/model", "weighted/model"));
+    assert!(sandbox.has_same_weights("none/model", "weighted/model"));
     assert!(sandbox.train("all", &format!("{rejecting}=1e-9"))[0]["actor/loss"].is_null());
     assert_eq!(sandbox.events("all", "all_rejected").len(), 1);
-    sandbox.refuse(&format!("train {OFFLINE} algorithm.bypass=true"), &["rollout_log_probs"]);
+    sandbox.run_expecting_error(&format!("train {OFFLINE} algorithm.bypass=true"), &["rollout_log_probs"]);
 }
 
 #[test]
@@ -376,8 +380,8 @@ fn in_bypass_mode_each_update_rejects_and_weighs_by_the_current_policy() {
     assert!((0.05..=0.5).contains(&share("narrow", "0.95_1.05")));
     assert_eq!(share("wide", "1e-9_1e9"), 0.0);
     sandbox.train("plain", &bypass);
-    assert!(sandbox.same_bits("wide/model", "plain/model"));
-    assert!(!sandbox.same_bits("narrow/model", "plain/model"));
+    assert!(sandbox.has_same_weights("wide/model", "plain/model"));
+    assert!(!sandbox.has_same_weights("narrow/model", "plain/model"));
 
     // With no cap on the importance weights and no clipping, the two losses have the same gradient.
     let weighted = format!("{bypass} algorithm.bypass_loss=reinforce algorithm.importance=token");
@@ -403,7 +407,7 @@ fn stored_rollouts_train_offline_only_at_their_own_temperature() {
     let sandbox = Sandbox::new();
     let rollout = format!("rollout {ONLINE} data.train_max_samples=5 rollout.temperature=0.6 --out stored.parquet");
     sandbox.run(&rollout);
-    sandbox.refuse(&rollout, &["stored.parquet already exists"]);
+    sandbox.run_expecting_error(&rollout, &["stored.parquet already exists"]);
     let stored = rows(&sandbox, "stored.parquet");
     assert_eq!(stored.len(), 15);
     for group in stored.chunks(3) {
@@ -413,13 +417,13 @@ fn stored_rollouts_train_offline_only_at_their_own_temperature() {
     }
 
     let train = format!("{OFFLINE} data.train_files=stored.parquet data.batch_size=15");
-    sandbox.refuse(&format!("train {train}"), &["stored.parquet", "rollout.temperature=0.6"]);
+    sandbox.run_expecting_error(&format!("train {train}"), &["stored.parquet", "rollout.temperature=0.6"]);
     let steps = sandbox.train("run", &format!("{train} rollout.temperature=0.6"));
     assert!((number(&steps[0], "rollout_corr/rollout_is_mean") - 1.0).abs() < 1e-4);
     assert!(number(&steps[1], "rollout_corr/rollout_is_eff_sample_size") < 0.999);
     sandbox
         .train("unweighted", &format!("{train} rollout.temperature=0.6 algorithm.rollout_correction.rollout_is=null"));
-    assert!(!sandbox.same_bits("run/model", "unweighted/model"));
+    assert!(!sandbox.has_same_weights("run/model", "unweighted/model"));
 }
 
 #[test]
@@ -434,7 +438,7 @@ fn files_of_format_version_1_still_open() {
     assert!((number(&steps[1], "rollout_corr/rollout_is_mean") - 1.0).abs() < 1e-4);
     assert_eq!(steps[1]["actor/kl_coef"], 0.02);
     sandbox.write("later.yaml", "version: 2");
-    sandbox.refuse("train later.yaml", &["later.yaml", "version is 2"]);
+    sandbox.run_expecting_error("train later.yaml", &["later.yaml", "version is 2"]);
 }
 
 #[test]
@@ -505,5 +509,5 @@ fn an_int8_base_trains_almost_as_an_unquantized_one_and_exports_what_it_computed
         );
         assert_eq!(column(&sandbox.train(precision, &job), "training/rollout_log_probs_diff_max"), [0.0; 2]);
     }
-    sandbox.refuse(&format!("train {ONLINE} model.int8=true"), &["model.lora_rank"]);
+    sandbox.run_expecting_error(&format!("train {ONLINE} model.int8=true"), &["model.lora_rank"]);
 }

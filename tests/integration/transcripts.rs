@@ -36,11 +36,11 @@ fn each_column_convention_gives_the_same_chat() {
     for (index, row) in rows.into_iter().enumerate() {
         assert_eq!(trained_spans(&sandbox, row, ""), ["3<|im_end|>\n"]);
         sandbox.run(&format!("sft {JOB} --out {index}"));
-        assert!(sandbox.same_bits("0/model", &format!("{index}/model")), "{index}");
+        assert!(sandbox.has_same_weights("0/model", &format!("{index}/model")), "{index}");
     }
     sandbox.write("rows.csv", "\u{feff}System;Instruction;Input;Output\r\nBe brief.;Add;1 and 2;3\r\n");
     sandbox.run(&format!("sft {JOB} data.train_files=rows.csv --out csv"));
-    assert!(sandbox.same_bits("0/model", "csv/model"));
+    assert!(sandbox.has_same_weights("0/model", "csv/model"));
 }
 
 #[test]
@@ -96,7 +96,7 @@ fn the_assistants_turns_are_found_under_any_template() {
         "rows.jsonl",
         [json!({"messages": chat(&[("user", "A"), ("assistant", "B"), ("tool", "C"), ("assistant", "D")])})],
     );
-    sandbox.refuse(&format!("sft {JOB} data.chat_template=template.jinja"), &["message 3", "generation"]);
+    sandbox.run_expecting_error(&format!("sft {JOB} data.chat_template=template.jinja"), &["message 3", "generation"]);
 }
 
 #[test]
@@ -117,17 +117,18 @@ fn an_unusable_row_is_rejected_dropped_or_truncated_as_configured() {
     ] {
         sandbox.write_rows("rows.jsonl", [if command == "sft" { good.clone() } else { pair.clone() }, bad]);
         let job = format!("{command} {JOB} model.max_length=20 --dry-run");
-        sandbox.refuse(&job, &["rows.jsonl", "line 2", cause, remedy.split('=').next().unwrap()]);
+        sandbox.run_expecting_error(&job, &["rows.jsonl", "line 2", cause, remedy.split('=').next().unwrap()]);
         assert!(sandbox.run(&format!("{job} {remedy}")).stderr.contains("1 of 2 rows"), "{job} {remedy}");
     }
     sandbox.write_rows(
         "rows.jsonl",
         [json!({"prompt": "Sum", "chosen": format!("{long}3"), "rejected": format!("{long}4")})],
     );
-    sandbox.refuse(&format!("dpo {JOB} model.max_length=20 data.truncation=right"), &["once they are cut"]);
+    sandbox
+        .run_expecting_error(&format!("dpo {JOB} model.max_length=20 data.truncation=right"), &["once they are cut"]);
 
     sandbox.write_rows("rows.jsonl", [pair, json!({"prompt": null, "chosen": "It is 3", "rejected": "It is 4"})]);
-    sandbox.refuse(&format!("dpo {JOB}"), &["line 2", "the prompt is missing"]);
+    sandbox.run_expecting_error(&format!("dpo {JOB}"), &["line 2", "the prompt is missing"]);
 
     // A huge prompt is truncated from the left, and its completion is kept.
     sandbox.write_rows("rows.jsonl", [json!({"prompt": long.repeat(5000), "completion": "3"})]);

@@ -5,9 +5,9 @@ use rlhf_core::{AdvantageBatch, LossBatch, Needs, Response};
 use rlhf_host::{Instance, Registry};
 use rlhf_model::{AdamW, AdamWConfig, Cpu, Gradients, Kernels, Parameter};
 use rlhf_settings::{DraftSettings, Inputs, Learning, Section};
-use rlhf_train::correction::{Correction, LogProbs};
+use rlhf_train::correction::{LogProbs, RolloutCorrection};
 use rlhf_train::learner::learning_rate;
-use rlhf_train::loss::{Aggregator, apply_kl_penalty, count, value_loss, weigh};
+use rlhf_train::loss::{Aggregator, apply_kl_penalty, count_unmasked, value_loss, weighted};
 use serde_json::Value;
 
 use crate::common::plugin;
@@ -58,7 +58,7 @@ impl Case {
         let spans = || offsets.windows(2).map(|span| &mask[span[0]..span[1]]);
         Aggregator {
             mode: learning.loss_agg_mode,
-            tokens: total("batch_num_tokens", count(mask)) as usize,
+            tokens: total("batch_num_tokens", count_unmasked(mask)) as usize,
             sequences: total("global_batch_size", spans().filter(|mask| mask.contains(&true)).count()) as usize,
             scale_factor: total("loss_scale_factor", spans().map(<[bool]>::len).max().unwrap()),
         }
@@ -125,8 +125,8 @@ fn kl_estimators() {
         let mut estimator = plugin_for("kl", &case.params, "kl_loss_type");
         let got = estimator.divergence(&case.input("log_prob"), &case.input("ref_log_prob")).unwrap();
         let weights = case.weights(&packed);
-        CLOSE.check(&case.name, [weigh(&weights, &got.values).sum::<f64>()], &want["loss"]);
-        CLOSE.check(&case.name, weigh(&weights, &got.derivatives), &want["grad_log_prob"]);
+        CLOSE.check(&case.name, [weighted(&weights, &got.values).sum::<f64>()], &want["loss"]);
+        CLOSE.check(&case.name, weighted(&weights, &got.derivatives), &want["grad_log_prob"]);
         CLOSE.check_where(&case.name, got.values, &want["kl"], |token| packed.mask[token]);
         CLOSE.check_where(&case.name, got.derivatives, &want["dkl_dlog_prob"], |token| packed.mask[token]);
     }
@@ -199,7 +199,7 @@ fn policy_losses() {
         batch.advantages = &advantages;
         batch.importance = &importance;
         // verl's metrics are means over this micro-batch alone, and its geo_mean counts fully masked sequences too.
-        batch.total_tokens = count(&packed.mask);
+        batch.total_tokens = count_unmasked(&packed.mask);
         batch.total_sequences =
             if case.params["loss_mode"] == "geo_mean" { keys.len() } else { case.aggregator(&packed).sequences };
         let mut loss = plugin_for("policy-loss", &case.params, "loss_mode");
@@ -224,10 +224,10 @@ fn value_losses() {
         let range = floats(&case.params["cliprange_value"])[0];
         let got = value_loss(&case.input("vpreds"), &case.input("values"), &case.input("returns"), range);
         let weights = case.weights(&packed);
-        let clipped = Aggregator { tokens: count(&packed.mask), ..case.aggregator(&packed) }
+        let clipped = Aggregator { tokens: count_unmasked(&packed.mask), ..case.aggregator(&packed) }
             .token_mean(got.clipped, &packed.mask);
-        CLOSE.check(&case.name, [weigh(&weights, &got.losses).sum::<f64>()], &case.expected["loss"]);
-        CLOSE.check(&case.name, weigh(&weights, &got.slopes), &case.expected["grad_vpreds"]);
+        CLOSE.check(&case.name, [weighted(&weights, &got.losses).sum::<f64>()], &case.expected["loss"]);
+        CLOSE.check(&case.name, weighted(&weights, &got.derivatives), &case.expected["grad_vpreds"]);
         CLOSE.check(&case.name, [clipped], &case.expected["metrics"]["critic/vf_clipfrac"]);
     }
 }
@@ -248,7 +248,7 @@ fn rollout_correction() {
             LogProbs { old: &old[span.clone()], rollout: &rollout[span.clone()], mask: &mask[span] }
         };
         let batch = Vec::from_iter(offsets.windows(2).map(sequence));
-        let got = Correction::new(&settings.algorithm).unwrap().apply(&batch);
+        let got = RolloutCorrection::new(&settings.algorithm).unwrap().apply(&batch);
 
         let weights = &case.expected["rollout_is_weights"];
         let metrics = case.expected["metrics"].as_object().unwrap();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rlhf_kernels::Reference;
-use rlhf_model::{Config, Cpu, Head, Kernels, Model, Options, Training};
+use rlhf_model::{Cpu, Head, Kernels, Model, ModelConfig, ModelOptions, Training};
 
 use crate::common::{LAUNCHERS, Sandbox, number};
 use crate::models::{CLOSE, greedy, pack_whole};
@@ -26,10 +26,10 @@ fn outputs_and_greedy_tokens_match_under_the_configs_of_transformers_4_and_5() {
         let folder = sandbox.add_family(family);
         let forward = case(family, "smallest_margin");
         let continued = case(family, "max_new_tokens");
-        let all: [Arc<dyn Kernels>; 3] = [Arc::new(Cpu), Arc::new(Reference::beside(&Cpu)), Arc::new(Cpu)];
+        let all: [Arc<dyn Kernels>; 3] = [Arc::new(Cpu), Arc::new(Reference::matching(&Cpu)), Arc::new(Cpu)];
         for (kernels, config) in all.into_iter().zip(["config", "config", "config.v5"]) {
             sandbox.write(&format!("{folder}/config.json"), sandbox.read(&format!("{folder}/{config}.json")));
-            let options = Options { kernels, ..Options::new(Head::Language, Training::Frozen) };
+            let options = ModelOptions { kernels, ..ModelOptions::new(Head::Language, Training::Frozen) };
             let model = Model::load(&sandbox.path(&folder), options).unwrap();
             let stats = model.token_stats(&pack_whole(&id_lists(&forward.inputs["input_ids"])), 1.0).unwrap();
             CLOSE.check(&forward.name, stats.iter().map(|stats| stats.log_prob), &forward.expected["log_probs"]);
@@ -84,7 +84,7 @@ fn layouts(family: &str) -> &'static [&'static str] {
         "4 --plugin expert_parallel --plugin fsdp actor.recompute=true actor.micro_batch_size=3",
         "4 --plugin expert_parallel --plugin tensor_parallel",
     ];
-    let config = Config::read(&reference(&format!("families/{family}"))).unwrap();
+    let config = ModelConfig::read(&reference(&format!("families/{family}"))).unwrap();
     &ALL[..if config.experts > 0 { 6 } else { 3 }]
 }
 

@@ -9,7 +9,8 @@ use candle_transformers::models::{llama, qwen2, qwen3};
 use rlhf_data::{Message, ModelFiles, OnDownload, Row, Tokenizer};
 use rlhf_kernels::Reference;
 use rlhf_model::{
-    Cpu, EngineConfig, Gradients, Head, Kernels, Limits, Model, Options, Pack, Request, Sampling, Sequence, Training,
+    BatchLimits, Cpu, EngineConfig, EngineRequest, Gradients, Head, Kernels, Model, ModelOptions, PackedBatch,
+    Sampling, Sequence, Training,
 };
 use serde_json::{Map, Value};
 
@@ -26,14 +27,17 @@ fn variants(name: &str, head: Head) -> Vec<Model> {
     sandbox.copy_model(name, "v5");
     sandbox.write("v5/config.json", sandbox.read(&format!("models/{name}/config.v5.json")));
     let load = |folder: &str, kernels: Arc<dyn Kernels>, recompute| {
-        Model::load(&sandbox.path(folder), Options { kernels, recompute, ..Options::new(head, Training::Full) })
-            .unwrap()
+        Model::load(
+            &sandbox.path(folder),
+            ModelOptions { kernels, recompute, ..ModelOptions::new(head, Training::Full) },
+        )
+        .unwrap()
     };
     let v4 = format!("models/{name}");
     vec![
         load(&v4, Arc::new(Cpu), false),
         load("v5", Arc::new(Cpu), true),
-        load(&v4, Arc::new(Reference::beside(&Cpu)), false),
+        load(&v4, Arc::new(Reference::matching(&Cpu)), false),
     ]
 }
 
@@ -45,14 +49,15 @@ fn forward_backward_case(name: &str) -> (Case, Vec<Vec<u32>>) {
 }
 
 /// Packs sequences so that every token after the first is predicted.
-pub fn pack_whole(sequences: &[Vec<u32>]) -> Pack {
+pub fn pack_whole(sequences: &[Vec<u32>]) -> PackedBatch {
     let sequences: Vec<_> = sequences.iter().map(|ids| Sequence { prompt: &ids[..1], response: &ids[1..] }).collect();
-    Pack::new(&sequences, true).unwrap()
+    PackedBatch::new(&sequences, true).unwrap()
 }
 
 /// Packs sequences so that each has one output, after its last token.
-fn pack_last(sequences: &[Vec<u32>]) -> Pack {
-    Pack::new(&sequences.iter().map(|prompt| Sequence { prompt, response: &[0] }).collect::<Vec<_>>(), true).unwrap()
+fn pack_last(sequences: &[Vec<u32>]) -> PackedBatch {
+    PackedBatch::new(&sequences.iter().map(|prompt| Sequence { prompt, response: &[0] }).collect::<Vec<_>>(), true)
+        .unwrap()
 }
 
 fn check_gradients(name: &str, model: &Model, gradients: &Gradients) {
@@ -145,10 +150,11 @@ pub fn greedy(model: &Model, prompts: &[Vec<u32>], case: &Case, end_tokens: Vec<
         max_new_tokens: doubles(&case.params["max_new_tokens"])[0] as usize,
         end_tokens,
         graphs: false,
-        limits: Limits { tokens: 1024, sequences: 8, share_prefixes: true },
+        limits: BatchLimits { tokens: 1024, sequences: 8, share_prefixes: true },
         cache_bytes: 1 << 30,
     };
-    let requests: Vec<Request> = prompts.iter().map(|prompt| Request { prompt, streams: vec![[0; 4]] }).collect();
+    let requests: Vec<EngineRequest> =
+        prompts.iter().map(|prompt| EngineRequest { prompt, streams: vec![[0; 4]] }).collect();
     let completions = model.sample(&requests, &config, &|_| Ok(())).unwrap();
     let sampled: Vec<_> = completions.into_iter().flat_map(|completion| completion.tokens).collect();
     GreedyOutput {
@@ -233,7 +239,7 @@ fn slow_serial_smollm2_matches() {
     let tokenizer = Tokenizer::load(files.folder(), &Map::new()).unwrap();
     // A frozen model stays in bfloat16, and each GEMM widens its weights as it reads them.
     for training in [Training::Full, Training::Frozen] {
-        let model = Model::load(files.folder(), Options::new(Head::Language, training)).unwrap();
+        let model = Model::load(files.folder(), ModelOptions::new(Head::Language, training)).unwrap();
         for case in &all {
             let row = Row { prompt: messages(case), ..Row::default() };
             let want = &case.expected;

@@ -1,7 +1,7 @@
 //! `rlhf sft`, `reward`, `dpo` and `distill`, run by the real binary and compared with TRL's tokens, metrics and
 //! weights.
 
-use rlhf_data::{Columns, Tokenizer, read_rows};
+use rlhf_data::{ColumnOptions, Tokenizer, read_rows};
 use serde_json::{Map, Value};
 
 use crate::common::{LAUNCHERS, Sandbox, number, read_json, tensors};
@@ -104,7 +104,7 @@ fn rows_give_trls_tokens_and_masks() {
     let sandbox = sandbox();
     let tokenizer = Tokenizer::load(&reference("models/llama"), &Map::new()).unwrap();
     let compare = |file: &str, expected: &[Value]| {
-        let columns = Columns { shape: None, ..Columns::default() };
+        let columns = ColumnOptions { shape: None, ..ColumnOptions::default() };
         let rows = read_rows(sandbox.path(file).to_str().unwrap(), &columns).unwrap();
         assert_eq!(rows.len(), expected.len());
         for (row, want) in rows.iter().zip(expected) {

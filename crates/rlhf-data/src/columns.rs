@@ -7,7 +7,7 @@ use crate::record::{
     ANSWER_COLUMNS, CHAT_COLUMNS, EARLIER_SEQUENCES, INPUT_COLUMNS, MEDIA_COLUMNS, PROMPT_JSON, Record, SYSTEM_COLUMNS,
     TEMPLATE_ARGS, TRUTH_JSON, parse_embedded_json, same_name,
 };
-use crate::row_kind::{Shape, TRANSCRIPT_COLUMNS};
+use crate::row_kind::{RowKind, TRANSCRIPT_COLUMNS};
 use crate::verl_dump;
 
 /// The columns that hold the prompt if there is no `prompt` column.
@@ -39,8 +39,7 @@ pub(crate) struct RowContents {
 
 /// Options that control how a record's columns become a row.
 #[derive(Clone, Debug)]
-// RENAME: ColumnOptions
-pub struct Columns {
+pub struct ColumnOptions {
     /// The name of the prompt's column.
     pub prompt: String,
     /// The name or dotted path of the data source's column.
@@ -59,10 +58,10 @@ pub struct Columns {
     /// Whether a row must have a prompt. An agent or an environment can write its own.
     pub needs_prompt: bool,
     /// The required kind of row. If it is `None`, each row's kind is inferred from its columns.
-    pub shape: Option<Shape>,
+    pub shape: Option<RowKind>,
 }
 
-impl Default for Columns {
+impl Default for ColumnOptions {
     fn default() -> Self {
         Self {
             prompt: "prompt".into(),
@@ -73,18 +72,18 @@ impl Default for Columns {
             takes_demonstrations: false,
             keeps_all: false,
             needs_prompt: true,
-            shape: Some(Shape::Prompts),
+            shape: Some(RowKind::Prompts),
         }
     }
 }
 
-impl Columns {
+impl ColumnOptions {
     /// Returns whether any row could use `column`, given the names of `all` of the file's columns.
     pub(crate) fn is_read(&self, column: &str, all: &[&str]) -> bool {
         let is_one_of = |names: &[&str]| names.iter().any(|name| same_name(column, name));
         let prompt_names = || [&*self.prompt, "prompt_ids"].into_iter().chain(PROMPT_ALIASES);
         let has_prompt = all.iter().any(|column| prompt_names().any(|name| same_name(column, name)));
-        let may_have_transcripts = self.shape != Some(Shape::Prompts) || !has_prompt;
+        let may_have_transcripts = self.shape != Some(RowKind::Prompts) || !has_prompt;
         is_one_of(&[&self.prompt, &self.data_source, "reward_model", "tools", "instruction"])
             || is_one_of(&PROMPT_ALIASES)
             || is_one_of(&ANSWER_COLUMNS)

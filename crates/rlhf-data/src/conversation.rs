@@ -34,8 +34,7 @@ impl Conversation {
     }
 
     /// Returns means over episodes, under verl's and TRL's metric names where they have one.
-    // RENAME: mean_metrics
-    pub fn describe(all: &[&Self]) -> Metrics {
+    pub fn mean_metrics(all: &[&Self]) -> Metrics {
         let mut metrics = Metrics::default();
         if all.is_empty() {
             return metrics;

@@ -31,28 +31,25 @@ pub struct Episode {
     /// Whether the response was truncated at the length limit.
     pub truncated: bool,
     /// What the sampler recorded. `None` for a stored response without log-probabilities.
-    // RENAME: sampling
-    pub drawn: Option<Drawn>,
+    pub sampling: Option<SamplingRecord>,
     pub score: Score,
     /// The messages and statistics of a multi-turn episode.
     pub conversation: Option<Arc<Conversation>>,
     /// The episode's earlier sequences, if an agent rewrote its history. They have no scores of their own.
-    // RENAME: earlier_sequences
-    pub earlier: Vec<Episode>,
+    pub earlier_sequences: Vec<Episode>,
 }
 
 /// The log-probabilities and token stats that were recorded when a response was sampled. Each is `[tokens]`, with 0 at
 /// the tokens that the policy did not generate.
 #[derive(Clone, Serialize, Deserialize)]
-// RENAME: SamplingRecord
-pub struct Drawn {
+pub struct SamplingRecord {
     /// The rollout log-probabilities. `None` if they equal `stats.log_probs`, which saves a copy.
     log_probs: Option<Vec<f32>>,
     /// Token stats of the current policy. They are empty if the response was sampled with other weights.
     pub stats: PolicyStats,
 }
 
-impl Drawn {
+impl SamplingRecord {
     pub fn new(log_probs: Vec<f32>, stats: PolicyStats) -> Self {
         let is_same =
             log_probs.iter().map(|value| value.to_bits()).eq(stats.log_probs.iter().map(|value| value.to_bits()));
@@ -77,8 +74,7 @@ pub struct PolicyStats {
 
 /// Which fields of [`PolicyStats`] are kept. Each level includes the ones before it.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-// RENAME: StatsLevel
-pub enum Detail {
+pub enum StatsLevel {
     Nothing,
     LogProbs,
     Entropy,
@@ -87,14 +83,14 @@ pub enum Detail {
 
 impl PolicyStats {
     /// Collects each token's `[log_prob, entropy, sum_pi_squared]`, keeping the fields that `level` includes.
-    pub fn new(tokens: impl Iterator<Item = [f32; 3]> + Clone, level: Detail) -> Self {
-        let column = |at: usize, required: Detail| {
+    pub fn new(tokens: impl Iterator<Item = [f32; 3]> + Clone, level: StatsLevel) -> Self {
+        let column = |at: usize, required: StatsLevel| {
             if level >= required { tokens.clone().map(|stats| stats[at]).collect() } else { Vec::new() }
         };
         Self {
-            log_probs: column(0, Detail::LogProbs),
-            entropy: column(1, Detail::Entropy),
-            sum_pi_squared: column(2, Detail::SumPiSquared),
+            log_probs: column(0, StatsLevel::LogProbs),
+            entropy: column(1, StatsLevel::Entropy),
+            sum_pi_squared: column(2, StatsLevel::SumPiSquared),
         }
     }
 }
@@ -124,8 +120,7 @@ pub struct Score {
     /// Whether a reward failed, in which case `value` is only a substitute.
     pub has_failed: bool,
     /// The score of the only reward, if that is a rule that returned no details. It is also reported as accuracy.
-    // RENAME: rule_score
-    pub bare: Option<f64>,
+    pub rule_score: Option<f64>,
     /// The final answer that the reward extracted from the response.
     pub answer: Option<String>,
     /// The reward's named details, and each shaper's contribution.
@@ -151,10 +146,10 @@ impl Episode {
             mask,
             text,
             truncated,
-            drawn: None,
+            sampling: None,
             score: Score::default(),
             conversation: None,
-            earlier: Vec::new(),
+            earlier_sequences: Vec::new(),
         })
     }
 
@@ -171,16 +166,15 @@ impl Episode {
             earlier = example.earlier.clone();
         }
         let StoredResponse { tokens, mask, rollout_log_probs, truncated } = stored.unwrap_or_default();
-        let drawn = rollout_log_probs.map(|log_probs| Drawn::new(log_probs, PolicyStats::default()));
+        let sampling = rollout_log_probs.map(|log_probs| SamplingRecord::new(log_probs, PolicyStats::default()));
         let earlier = earlier.into_iter().map(|sequence| Self::stored(sequence, tokenizer)).collect::<Result<_>>()?;
-        Ok(Self { mask, drawn, earlier, ..Self::new(&example, tokens, truncated, tokenizer)? })
+        Ok(Self { mask, sampling, earlier_sequences: earlier, ..Self::new(&example, tokens, truncated, tokenizer)? })
     }
 
     /// Returns the text that the policy generated, with a line break in place of each tool result or special token. If
     /// the episode was truncated just after one of those, the text ends with a line break, to show that its last word
     /// is complete.
-    // RENAME: generated_text
-    pub fn own_text(&self, tokenizer: &Tokenizer) -> Result<String> {
+    pub fn generated_text(&self, tokenizer: &Tokenizer) -> Result<String> {
         let is_text = |(&token, &is_generated): (&u32, &bool)| {
             (is_generated && tokenizer.special_token(token).is_none()).then_some(token)
         };
@@ -194,10 +188,9 @@ impl Episode {
     }
 
     /// Frees the decoded text, to reduce a batch's memory.
-    // RENAME: clear_text
-    pub fn forget_text(&mut self) {
+    pub fn clear_text(&mut self) {
         self.text = String::new();
-        self.earlier.iter_mut().for_each(Self::forget_text);
+        self.earlier_sequences.iter_mut().for_each(Self::clear_text);
     }
 
     /// Returns the fraction of the response's token trigrams that repeat an earlier trigram.
@@ -218,7 +211,7 @@ impl Score {
     /// Returns the values that validation reports: `value` as `reward`, each detail, and `rule_score` as `acc`.
     pub fn measures(&self) -> impl Iterator<Item = (&str, f64)> {
         let details = self.details.iter().filter(|(name, _)| *name != "reward");
-        [("reward", self.value)].into_iter().chain(details).chain(self.bare.map(|score| ("acc", score)))
+        [("reward", self.value)].into_iter().chain(details).chain(self.rule_score.map(|score| ("acc", score)))
     }
 }
 
@@ -244,12 +237,12 @@ impl Batch {
     /// Returns the sequences that the model runs on: for each episode, its earlier sequences with zero rewards, and
     /// then the episode itself.
     pub fn sequences(&self) -> Cow<'_, [Episode]> {
-        if self.episodes.iter().all(|episode| episode.earlier.is_empty()) {
+        if self.episodes.iter().all(|episode| episode.earlier_sequences.is_empty()) {
             return Cow::Borrowed(&self.episodes);
         }
         let mut sequences = Vec::new();
         for episode in &self.episodes {
-            for earlier in &episode.earlier {
+            for earlier in &episode.earlier_sequences {
                 let rewards = TokenRewards::new(&vec![0.0; earlier.tokens.len()]);
                 sequences.push(Episode { score: Score { rewards, ..Score::default() }, ..earlier.clone() });
             }
@@ -259,12 +252,11 @@ impl Batch {
     }
 
     /// Returns each episode's range of indices in [`Self::sequences`].
-    // RENAME: sequence_ranges
-    pub fn spans(&self) -> Vec<Range<usize>> {
+    pub fn sequence_ranges(&self) -> Vec<Range<usize>> {
         let mut ranges = Vec::with_capacity(self.episodes.len());
         let mut start = 0;
         for episode in &self.episodes {
-            let end = start + episode.earlier.len() + 1;
+            let end = start + episode.earlier_sequences.len() + 1;
             ranges.push(start..end);
             start = end;
         }

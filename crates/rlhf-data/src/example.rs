@@ -43,9 +43,8 @@ impl Example {
 }
 
 /// The data source of a row that has none.
-// RENAME: UNKNOWN_DATA_SOURCE
-pub const UNKNOWN: &str = "unknown";
+pub const UNKNOWN_DATA_SOURCE: &str = "unknown";
 
 pub fn data_source(row: &Row) -> &str {
-    row.data_source.as_deref().unwrap_or(UNKNOWN)
+    row.data_source.as_deref().unwrap_or(UNKNOWN_DATA_SOURCE)
 }

@@ -6,8 +6,7 @@ use std::hash::Hash;
 use crate::episode::Episode;
 
 /// Maps keys to the ids 0, 1, 2, ... in order of first appearance. Equal keys get the same id.
-// RENAME: dense_ids
-pub fn numbered<K: Hash + Eq>(keys: impl IntoIterator<Item = K>) -> Vec<u32> {
+pub fn dense_ids<K: Hash + Eq>(keys: impl IntoIterator<Item = K>) -> Vec<u32> {
     let mut ids = HashMap::new();
     let id = |key| {
         let next = ids.len() as u32;
@@ -17,14 +16,12 @@ pub fn numbered<K: Hash + Eq>(keys: impl IntoIterator<Item = K>) -> Vec<u32> {
 }
 
 /// Returns each episode's group as a dense id.
-// RENAME: dense_group_ids
-pub fn group_numbers(batch: &[Episode]) -> Vec<u32> {
-    numbered(batch.iter().map(|episode| episode.group))
+pub fn dense_group_ids(batch: &[Episode]) -> Vec<u32> {
+    dense_ids(batch.iter().map(|episode| episode.group))
 }
 
 /// Splits `items` into groups, given each item's id from [`dense_ids`].
-// RENAME: split_by_id
-pub fn grouped<T>(ids: Vec<u32>, items: impl IntoIterator<Item = T>) -> Vec<Vec<T>> {
+pub fn split_by_id<T>(ids: Vec<u32>, items: impl IntoIterator<Item = T>) -> Vec<Vec<T>> {
     let mut groups: Vec<Vec<T>> = Vec::new();
     for (id, item) in ids.into_iter().zip(items) {
         groups.resize_with(groups.len().max(id as usize + 1), Vec::new);

@@ -9,7 +9,7 @@ use parquet::arrow::ArrowWriter;
 
 use crate::locate::locate;
 use crate::trajectories::{verl_columns, writer_properties};
-use crate::{Columns, Message, Row, read_rows};
+use crate::{ColumnOptions, Message, Row, read_rows};
 
 pub const ON_THE_HUB: &str = "openai/gsm8k";
 const INSTRUCTION: &str = "Let's think step by step and output the final answer after \"####\".";
@@ -52,7 +52,7 @@ struct EncodedSplit {
 fn read_problems(from: Option<&str>, split: &str) -> Result<Vec<Problem>> {
     let mut rows = Vec::new();
     for name in split_files(from, split)? {
-        rows.extend(read_rows(&name, &Columns::default())?);
+        rows.extend(read_rows(&name, &ColumnOptions::default())?);
     }
     rows.iter().map(|row| Problem::from_row(row).with_context(|| row.origin.to_string())).collect()
 }

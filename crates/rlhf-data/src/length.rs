@@ -65,8 +65,7 @@ impl<'a> LengthEstimator<'a> {
 }
 
 /// Estimates the number of tokens in a long text from up to eight evenly spaced windows.
-// RENAME: estimate_token_count
-pub fn count_tokens(tokenizer: &Tokenizer, text: &str) -> Result<usize> {
+pub fn estimate_token_count(tokenizer: &Tokenizer, text: &str) -> Result<usize> {
     let windows = windows(text);
     let sample = || windows.iter().step_by(windows.len().div_ceil(8));
     let tokens: usize = sample().map(|window| tokenizer.count(window)).sum::<Result<_>>()?;

@@ -24,8 +24,7 @@ pub fn expand_home(name: &str) -> String {
 }
 
 /// Makes a local path or glob absolute. A hub name or a built-in task is returned unchanged.
-// RENAME: absolute_name
-pub fn absolute(name: &str) -> Result<String> {
+pub fn absolute_name(name: &str) -> Result<String> {
     let name = shellexpand::tilde(name);
     let is_local = Path::new(&*name).exists() || (is_glob(&name) && !name.contains("://"));
     Ok(if is_local {

@@ -88,8 +88,7 @@ pub(crate) fn parse_messages(prompt: &Value, is_padded: bool) -> Result<Vec<Pars
 
 /// Normalizes a JSON message for a chat template. The server uses this too, so requests and files follow the same
 /// rules.
-// RENAME: normalize_message
-pub fn for_template(item: &Value) -> Result<Value> {
+pub fn normalize_message(item: &Value) -> Result<Value> {
     Ok(parse_message(item, false)?.template_json)
 }
 
@@ -162,7 +161,7 @@ fn parse_message(item: &Value, is_padded: bool) -> Result<ParsedMessage> {
         None => bail!("it has no `content`"),
     };
 
-    let message = Message { role: role.into(), content: flattened(&content), other };
+    let message = Message { role: role.into(), content: content_text(&content), other };
     let mut template_json = Map::from_iter([("role".into(), role.into())]);
     if !content.is_null() || record.has("content")? {
         template_json.insert("content".into(), content);
@@ -226,8 +225,7 @@ fn parse_text_part(part: &Value) -> Result<Value> {
 }
 
 /// Returns a message's content as one string, concatenating any parts.
-// RENAME: content_text
-pub fn flattened(content: &Value) -> String {
+pub fn content_text(content: &Value) -> String {
     match content {
         Value::Array(parts) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
         content => content.as_str().unwrap_or_default().into(),

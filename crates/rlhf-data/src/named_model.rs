@@ -7,7 +7,7 @@ use anyhow::Result;
 use rlhf_track::console::{self, Bar};
 
 use crate::hub::{ModelFiles, OnDownload};
-use crate::locate::absolute;
+use crate::locate::absolute_name;
 
 #[derive(Clone)]
 pub struct NamedModel {
@@ -19,7 +19,7 @@ pub struct NamedModel {
 
 impl NamedModel {
     pub fn locate(name: &str) -> Result<Self> {
-        Ok(Self { files: Arc::new(ModelFiles::locate(name)?), name: absolute(name)?, fingerprint: Arc::default() })
+        Ok(Self { files: Arc::new(ModelFiles::locate(name)?), name: absolute_name(name)?, fingerprint: Arc::default() })
     }
 
     pub fn folder(&self) -> &Path {

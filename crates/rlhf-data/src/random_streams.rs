@@ -3,8 +3,7 @@
 /// The purpose of a random stream. Each purpose has its own streams, so one use of randomness never shifts another. The
 /// discriminants must not change, or stored runs would resume differently.
 #[derive(Clone, Copy)]
-// RENAME: RandomStream
-pub enum Draws {
+pub enum RandomStream {
     Subset = 0,
     DataOrder = 1,
     Sampling = 2,
@@ -15,7 +14,7 @@ pub enum Draws {
     Mixture = 7,
 }
 
-impl Draws {
+impl RandomStream {
     /// Returns the key of this purpose's stream for one sample of one row at one step.
     pub fn key(self, seed: u64, step: usize, row: usize, sample: usize) -> [u64; 4] {
         [seed, (self as u64) << 56 | step as u64, row as u64, sample as u64]

@@ -21,8 +21,7 @@ pub(crate) const TRANSCRIPT_COLUMNS: [&str; 12] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-// RENAME: RowKind
-pub enum Shape {
+pub enum RowKind {
     /// Prompts for RL, with or without stored responses.
     Prompts,
     /// Texts or chats for supervised fine-tuning.
@@ -31,7 +30,7 @@ pub enum Shape {
     Pairs,
 }
 
-impl Shape {
+impl RowKind {
     /// Infers a record's kind from the names of its columns.
     pub(crate) fn of(record: Record) -> Result<Self> {
         let has_prompt = record.has_any(&["prompt", "prompt_ids", "question", "problem"])?;

@@ -9,7 +9,7 @@ use flate2::write::DeflateEncoder;
 use sha2::{Digest, Sha256};
 
 use crate::hash::hex;
-use crate::{Columns, DataFile, Origin, Row, Split, for_each_row};
+use crate::{ColumnOptions, DataFile, Origin, Row, Split, for_each_row};
 
 /// The uncompressed size at which a block is closed. It is large enough to compress well, and small enough to
 /// decompress for a single row.
@@ -57,7 +57,7 @@ impl BlockWriter {
 
 impl RowStore {
     /// Reads every row of the named files, folders or datasets.
-    pub fn read(names: &[String], split: Split, columns: &Columns) -> Result<Self> {
+    pub fn read(names: &[String], split: Split, columns: &ColumnOptions) -> Result<Self> {
         let mut store = Self::default();
         let mut hash = Sha256::new();
         let mut tools_hash = Sha256::new();

@@ -10,7 +10,7 @@ use signal_hook::consts::{SIGHUP, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::signal_name;
 
-use crate::group::Group;
+use crate::group::ProcessGroup;
 use crate::process::stop_signals;
 
 /// The first stop signal that this process received, or 0.
@@ -43,7 +43,7 @@ impl std::error::Error for Interrupted {}
 
 /// Starts listening for stop signals. Calls `on_first` for the first one, and `on_repeat` if the user sends another.
 /// Later calls of this function do nothing.
-pub fn listen(world: Group, on_first: fn(), on_repeat: fn(Interrupted)) -> Result<()> {
+pub fn listen(world: ProcessGroup, on_first: fn(), on_repeat: fn(Interrupted)) -> Result<()> {
     static IS_LISTENING: AtomicBool = AtomicBool::new(false);
     if IS_LISTENING.swap(true, Ordering::Relaxed) {
         return Ok(());
@@ -71,7 +71,7 @@ pub fn listen(world: Group, on_first: fn(), on_repeat: fn(Interrupted)) -> Resul
 
 /// Fails with [`Interrupted`] if this process has received a stop signal and may stop here.
 pub fn check() -> Result<()> {
-    if DEFERRALS.load(Ordering::Relaxed) > 0 { Ok(()) } else { agree(Group::default()) }
+    if DEFERRALS.load(Ordering::Relaxed) > 0 { Ok(()) } else { check_all_ranks(ProcessGroup::default()) }
 }
 
 /// Whether this process has received a stop signal, even if it may not stop yet.
@@ -80,26 +80,23 @@ pub fn is_signalled() -> bool {
 }
 
 /// Fails with [`Interrupted`] on every rank if any rank has received a stop signal. This is a collective.
-// RENAME: check_all_ranks
-pub fn agree(world: Group) -> Result<()> {
-    match world.max(SIGNAL.load(Ordering::Relaxed) as usize)? {
+pub fn check_all_ranks(world: ProcessGroup) -> Result<()> {
+    match world.all_reduce_max(SIGNAL.load(Ordering::Relaxed) as usize)? {
         0 => Ok(()),
         signal => Err(Interrupted(signal as i32).into()),
     }
 }
 
 /// While a guard exists, [`check`] ignores signals.
-// RENAME: DeferGuard
-pub struct Hold(());
+pub struct DeferGuard(());
 
 /// Defers interruption until the guard is dropped, for work that must not stop halfway, such as a weight update.
-// RENAME: defer
-pub fn hold() -> Hold {
+pub fn defer() -> DeferGuard {
     DEFERRALS.fetch_add(1, Ordering::Relaxed);
-    Hold(())
+    DeferGuard(())
 }
 
-impl Drop for Hold {
+impl Drop for DeferGuard {
     fn drop(&mut self) {
         DEFERRALS.fetch_sub(1, Ordering::Relaxed);
     }

@@ -58,7 +58,7 @@ impl Launcher {
             return vec![path.into()];
         }
         let lib_folder = |program: PathBuf| Some(program.parent()?.parent()?.join("lib"));
-        let launcher_program = rlhf_process::program_of(std::os::unix::process::parent_id());
+        let launcher_program = rlhf_process::executable_of(std::os::unix::process::parent_id());
         let mut folders = Vec::new();
         folders.extend(launcher_program.and_then(lib_folder));
         // A bare file name makes the dynamic loader use its own search path.

@@ -18,7 +18,7 @@ mod process;
 pub mod watchdog;
 mod world;
 
-pub use group::{Group, Transfer};
+pub use group::{PendingCollective, ProcessGroup};
 pub use launcher::{find_mpi, relaunch};
 
 pub use process::end_with_parent;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
 
 use anyhow::{Context, Result, bail};
-use rlhf_process::{descendants, own_program, program_of};
+use rlhf_process::{current_executable, descendants, executable_of};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -39,7 +39,7 @@ pub fn end_with_parent() -> std::io::Result<()> {
 /// MPICH's would report success.
 pub(crate) fn supervise(launcher: &mut Command, ranks: usize, advice: &str) -> Result<u8> {
     let mut signals = Signals::new(stop_signals())?;
-    let program = own_program()?;
+    let program = current_executable()?;
     // The job can run without lifelines, but then only the launcher can say which rank died.
     let lifelines = Lifelines::listen(launcher, ranks).ok();
     // SAFETY: the function makes one system call, and does not allocate.
@@ -88,7 +88,7 @@ pub(crate) fn supervise(launcher: &mut Command, ranks: usize, advice: &str) -> R
 fn forward_signal(signal: i32, launcher: Pid, program: &Path) {
     let raw_id = |pid: Pid| pid.as_raw_nonzero().get() as u32;
     let mut targets = descendants(raw_id(launcher));
-    targets.retain(|&pid| program_of(raw_id(pid)).is_some_and(|path| path == program));
+    targets.retain(|&pid| executable_of(raw_id(pid)).is_some_and(|path| path == program));
     if targets.is_empty() {
         targets.push(launcher);
     }

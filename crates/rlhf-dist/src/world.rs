@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use crate::group::Group;
+use crate::group::ProcessGroup;
 use crate::launcher::Launcher;
 use crate::mpi::{Collective, Mpi};
 use crate::process::end_with_parent;
@@ -18,10 +18,9 @@ const FAILURE_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, Default)]
 pub struct World {
     /// The process group of all ranks.
-    // RENAME: group
-    pub all: Group,
+    pub group: ProcessGroup,
     /// A second group of all ranks, used only by [`World::have_all_failed`].
-    failure_group: Group,
+    failure_group: ProcessGroup,
     pub placement: Placement,
 }
 
@@ -29,14 +28,11 @@ pub struct World {
 #[derive(Clone, Copy)]
 pub struct Placement {
     /// The number of ranks on this rank's node.
-    // RENAME: local_world_size
-    pub ranks_here: usize,
+    pub local_world_size: usize,
     /// This rank's index among the ranks on its node.
-    // RENAME: local_rank
-    pub rank_here: usize,
+    pub local_rank: usize,
     /// The number of ranks on this node that have the same CPU affinity as this rank, including itself.
-    // RENAME: ranks_sharing_cores
-    pub ranks_on_these_cores: usize,
+    pub ranks_sharing_cores: usize,
     /// The number of ranks on each node, if every node has an equal block of consecutive ranks. Otherwise it is the
     /// world size.
     pub ranks_per_node: usize,
@@ -44,19 +40,18 @@ pub struct Placement {
 
 impl Default for Placement {
     fn default() -> Self {
-        Self { ranks_here: 1, rank_here: 0, ranks_on_these_cores: 1, ranks_per_node: 1 }
+        Self { local_world_size: 1, local_rank: 0, ranks_sharing_cores: 1, ranks_per_node: 1 }
     }
 }
 
 impl World {
     /// Initializes MPI if a launcher started several ranks. Otherwise, returns a world of one.
-    // RENAME: init
-    pub fn join() -> Result<Self> {
+    pub fn init() -> Result<Self> {
         let Some(launcher) = Launcher::find().filter(|launcher| launcher.ranks > 1) else { return Ok(Self::default()) };
         // No rank may outlive a launcher that is killed.
         end_with_parent()?;
         let (path, library) = launcher.library()?;
-        let all = Group::new(Some(Mpi::init(library)?));
+        let all = ProcessGroup::new(Some(Mpi::init(library)?));
         // If the library does not match the launcher, each rank sees a world of one and would train alone.
         ensure!(
             all.size() == launcher.ranks,
@@ -68,7 +63,7 @@ impl World {
             all.size()
         );
         lifeline::connect(all.rank(), all.size());
-        Ok(Self { all, failure_group: all.split(0)?, placement: find_placement(all)? })
+        Ok(Self { group: all, failure_group: all.split(0)?, placement: find_placement(all)? })
     }
 
     /// Starts the watchdog and the heartbeat. Every rank must call this.
@@ -81,7 +76,7 @@ impl World {
             self.abort(1);
         };
         let is_first_call = watchdog::configure(timeout_seconds, abort)?;
-        if is_first_call && let Some(ring) = self.all.split(0)?.mpi {
+        if is_first_call && let Some(ring) = self.group.split(0)?.mpi {
             heartbeat::start(ring)?;
         }
         Ok(())
@@ -91,7 +86,7 @@ impl World {
     /// Only a rank that has failed calls this. Later calls return the first call's answer.
     pub fn have_all_failed(self, error: &str) -> bool {
         static ANSWER: OnceLock<bool> = OnceLock::new();
-        if self.all.size() == 1 {
+        if self.group.size() == 1 {
             return true;
         }
         *ANSWER.get_or_init(|| self.compare_errors(error).unwrap_or(false))
@@ -102,23 +97,22 @@ impl World {
         if !barrier.wait_timeout(FAILURE_TIMEOUT)? {
             return Ok(false);
         }
-        let errors = self.failure_group.exchange(error.to_owned())?;
+        let errors = self.failure_group.all_gather_object(error.to_owned())?;
         Ok(errors.iter().all(|other| other == error))
     }
 
     /// Waits for every rank, and shuts MPI down.
-    // RENAME: finalize
-    pub fn leave(self) -> Result<()> {
-        self.all.barrier()?;
+    pub fn finalize(self) -> Result<()> {
+        self.group.barrier()?;
         heartbeat::stop()?;
         lifeline::announce_exit();
-        self.all.mpi.map_or(Ok(()), |all| all.finalize())
+        self.group.mpi.map_or(Ok(()), |all| all.finalize())
     }
 
     /// Asks MPI to end every rank. If this returns, the caller must exit, which the launcher notices.
     pub fn abort(self, code: u8) {
         lifeline::announce_exit();
-        if let Some(all) = self.all.mpi {
+        if let Some(all) = self.group.mpi {
             // This gives the launcher time to forward what has been printed.
             std::thread::sleep(Duration::from_millis(200));
             all.abort(code);
@@ -126,19 +120,20 @@ impl World {
     }
 }
 
-fn find_placement(all: Group) -> Result<Placement> {
+fn find_placement(all: ProcessGroup) -> Result<Placement> {
     // On systems without this file, such as macOS, ranks are not bound to cores.
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let cores = status.lines().find(|line| line.starts_with("Cpus_allowed:")).map(str::to_owned);
     let host = sysinfo::System::host_name().unwrap_or_default();
-    let (hosts, affinities): (Vec<String>, Vec<Option<String>>) = all.exchange((host, cores))?.into_iter().unzip();
+    let (hosts, affinities): (Vec<String>, Vec<Option<String>>) =
+        all.all_gather_object((host, cores))?.into_iter().unzip();
     let local_ranks: Vec<usize> = (0..all.size()).filter(|&rank| hosts[rank] == hosts[all.rank()]).collect();
     let node_sizes: Vec<usize> = hosts.chunk_by(|a, b| a == b).map(<[_]>::len).collect();
     let is_uniform = node_sizes.iter().all(|&size| size == node_sizes[0]);
     Ok(Placement {
-        ranks_here: local_ranks.len(),
-        rank_here: local_ranks.iter().filter(|&&rank| rank < all.rank()).count(),
-        ranks_on_these_cores: local_ranks.iter().filter(|&&rank| affinities[rank] == affinities[all.rank()]).count(),
+        local_world_size: local_ranks.len(),
+        local_rank: local_ranks.iter().filter(|&&rank| rank < all.rank()).count(),
+        ranks_sharing_cores: local_ranks.iter().filter(|&&rank| affinities[rank] == affinities[all.rank()]).count(),
         ranks_per_node: if is_uniform { node_sizes[0] } else { all.size() },
     })
 }

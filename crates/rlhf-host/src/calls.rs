@@ -14,8 +14,7 @@ use crate::{Descriptor, Instance};
 
 /// A reward's result for one response.
 #[derive(Debug)]
-// RENAME: RewardOutput
-pub struct Score {
+pub struct PluginScore {
     pub score: f64,
     pub details: Report,
 }
@@ -46,8 +45,7 @@ pub struct LossOutput {
 
 /// A preference loss's result for one pair. Each array is `[chosen, rejected]`.
 #[derive(Clone, Copy, Debug)]
-// RENAME: PreferenceOutput
-pub struct Comparison {
+pub struct PreferenceOutput {
     pub loss: f32,
     pub derivatives: [f32; 2],
     pub rewards: [f32; 2],
@@ -62,7 +60,7 @@ impl Instance {
         self.call(|this, host| unsafe { function(this, host, owned.raw()) }).map(drop)
     }
 
-    pub fn score(&mut self, response: &Response) -> Result<Score> {
+    pub fn score(&mut self, response: &Response) -> Result<PluginScore> {
         let (score, details) = match self.call_python(|python| python.score(response)) {
             Some(result) => result?,
             None => {
@@ -80,7 +78,7 @@ impl Instance {
         for (name, value) in details.iter() {
             self.require_finite(&format!("detail `{name}`"), &[value as f32], &[])?;
         }
-        Ok(Score { score, details })
+        Ok(PluginScore { score, details })
     }
 
     /// Lets a shaper edit `rewards`, which has one element for each token of the response.
@@ -260,7 +258,7 @@ impl Instance {
         Ok(LossOutput { loss, gradient, metrics })
     }
 
-    pub fn compare(&mut self, pairs: &[Pair]) -> Result<Vec<Comparison>> {
+    pub fn compare(&mut self, pairs: &[Pair]) -> Result<Vec<PreferenceOutput>> {
         let sides = || pairs.iter().flat_map(|pair| [pair.chosen, pair.rejected]);
         let needs_reference = self.descriptor().needs(Needs::REFERENCE);
         let (scores, references): (Vec<f64>, Vec<f64>) =
@@ -302,7 +300,7 @@ impl Instance {
         let derivatives = derivatives.as_chunks().0;
         let rewards = rewards.as_chunks().0;
         Ok((0..pairs.len())
-            .map(|pair| Comparison { loss: losses[pair], derivatives: derivatives[pair], rewards: rewards[pair] })
+            .map(|pair| PreferenceOutput { loss: losses[pair], derivatives: derivatives[pair], rewards: rewards[pair] })
             .collect())
     }
 

@@ -24,7 +24,7 @@ pub struct Descriptor {
     pub params: Vec<Param>,
     /// Whether the plugin's derivative is deliberately not that of its value.
     pub surrogate: bool,
-    pub origin: Origin,
+    pub origin: PluginOrigin,
     /// The plugin's C struct. For a Python plugin, only `needs` is set.
     pub(crate) table: abi::Plugin,
     /// This is set only for a Python plugin.
@@ -54,13 +54,12 @@ pub struct Param {
 
 /// Where a plugin was loaded from.
 #[derive(Clone, Debug, PartialEq)]
-// RENAME: PluginOrigin
-pub enum Origin {
+pub enum PluginOrigin {
     BuiltIn,
     File { path: PathBuf, sha256: String },
 }
 
-impl fmt::Display for Origin {
+impl fmt::Display for PluginOrigin {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::BuiltIn => f.write_str("built in"),
@@ -74,7 +73,7 @@ impl Descriptor {
     ///
     /// # Safety
     /// `raw` must point to an `rlhf_plugin` that follows the rules of `rlhf.h`.
-    pub(crate) unsafe fn read(raw: *const abi::Plugin, origin: &Origin) -> Result<Option<Self>> {
+    pub(crate) unsafe fn read(raw: *const abi::Plugin, origin: &PluginOrigin) -> Result<Option<Self>> {
         // SAFETY: the caller guarantees the struct, and the strings and parameters that it points to.
         unsafe {
             let table = abi::Plugin::read_from(raw);

@@ -16,13 +16,12 @@ impl std::error::Error for PluginError {}
 
 /// A call exceeded its timeout. Every later call on that instance fails with the same error.
 #[derive(Clone, Debug)]
-// RENAME: PluginTimeout
-pub struct Hung(pub(crate) String);
+pub struct PluginTimeout(pub(crate) String);
 
-impl fmt::Display for Hung {
+impl fmt::Display for PluginTimeout {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.0)
     }
 }
 
-impl std::error::Error for Hung {}
+impl std::error::Error for PluginTimeout {}

@@ -12,7 +12,7 @@ use crate::descriptor::read_c_string;
 use crate::errors::PluginError;
 use crate::python::PythonPlugin;
 use crate::watchdog::Watchdog;
-use crate::{Descriptor, Hung, Origin, suggestion};
+use crate::{Descriptor, PluginOrigin, PluginTimeout, suggestion};
 
 /// An instance of a plugin. The calls that are specific to each kind are in `calls.rs` and `parallel.rs`.
 pub struct Instance {
@@ -53,7 +53,7 @@ impl Instance {
                 Some(class) => Some(PythonPlugin::create(class, descriptor, &values)?),
                 None => None,
             };
-            let is_library = descriptor.origin != Origin::BuiltIn && python.is_none();
+            let is_library = descriptor.origin != PluginOrigin::BuiltIn && python.is_none();
             let crash_label = is_library.then(|| CrashLabel::new(format!("the {}", label(descriptor))));
             if let Some(create) = descriptor.table.create {
                 // SAFETY: there is one string for each parameter, alive until the call returns.
@@ -69,15 +69,13 @@ impl Instance {
     }
 
     /// Returns whether the plugin comes from a file, as opposed to being built in.
-    // RENAME: is_from_file
-    pub fn is_loaded(&self) -> bool {
-        self.descriptor.origin != Origin::BuiltIn
+    pub fn is_from_file(&self) -> bool {
+        self.descriptor.origin != PluginOrigin::BuiltIn
     }
 
-    /// Makes each later call fail with [`Hung`] if it takes longer than `limit`. The error tells the user to raise
+    /// Makes each later call fail with [`PluginTimeout`] if it takes longer than `limit`. The error tells the user to raise
     /// `setting`. Built-in plugins have no timeout.
-    // RENAME: set_timeout
-    pub fn limit_calls(&mut self, limit: Duration, setting: &str) -> Result<()> {
+    pub fn set_timeout(&mut self, limit: Duration, setting: &str) -> Result<()> {
         let label = label(&self.descriptor);
         let seconds = limit.as_secs_f64();
         let timeout_error =
@@ -118,7 +116,7 @@ impl Instance {
         let result = call(self.python.as_mut()?);
         Some(match result {
             // A timeout's message already names the plugin.
-            Err(error) if error.is::<Hung>() => Err(error),
+            Err(error) if error.is::<PluginTimeout>() => Err(error),
             result => result.with_context(|| format!("the {} failed", label(&self.descriptor))),
         })
     }

@@ -1,6 +1,6 @@
 //! Finds, loads and calls plugins. This crate is internal to rlhf, and has no stable interface.
 //!
-//! A [`Spec`] is what the user typed after `--plugin`. The [`Registry`] resolves it to a [`Descriptor`], from which an
+//! A [`PluginSpec`] is what the user typed after `--plugin`. The [`Registry`] resolves it to a [`Descriptor`], from which an
 //! [`Instance`] is created. Built-in plugins are called through the same C ABI as shared libraries. A Python plugin
 //! runs in a separate process.
 
@@ -27,16 +27,16 @@ mod spec;
 #[allow(unsafe_code)]
 mod watchdog;
 
-pub use calls::{AdvantageOutput, Comparison, KlOutput, LossOutput, Score};
+pub use calls::{AdvantageOutput, KlOutput, LossOutput, PluginScore, PreferenceOutput};
 pub use check::check;
 pub use crash::on_fatal;
-pub use descriptor::{Descriptor, Origin, Param};
-pub use errors::Hung;
+pub use descriptor::{Descriptor, Param, PluginOrigin};
+pub use errors::PluginTimeout;
 pub use instance::Instance;
 pub use kind::Kind;
 pub use registry::Registry;
 pub use scaffold::{Language, NewPlugin, scaffold};
-pub use spec::Spec;
+pub use spec::PluginSpec;
 
 /// Returns "; did you mean `x`?" with the known name that is closest to `typed`, or an empty string if none is close.
 pub fn suggestion<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {

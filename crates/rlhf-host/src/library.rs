@@ -8,7 +8,7 @@ use rlhf_core::abi::{self, Growing};
 use sha2::{Digest, Sha256};
 
 use crate::crash::CrashLabel;
-use crate::descriptor::{Descriptor, Origin};
+use crate::descriptor::{Descriptor, PluginOrigin};
 use crate::python;
 
 const ENTRY: &str = "rlhf_plugin_entry";
@@ -28,7 +28,7 @@ const BUILT_IN: &[abi::Entry] = &[
 
 pub(crate) fn built_in() -> Result<Vec<Descriptor>> {
     // SAFETY: these entry points come from `export_plugins!`.
-    let libraries = BUILT_IN.iter().map(|&entry| unsafe { read(entry, &Origin::BuiltIn) });
+    let libraries = BUILT_IN.iter().map(|&entry| unsafe { read(entry, &PluginOrigin::BuiltIn) });
     Ok(libraries.collect::<Result<Vec<_>>>()?.concat())
 }
 
@@ -40,7 +40,7 @@ pub(crate) fn open(path: &Path) -> Result<Option<Vec<Descriptor>>> {
         let path = std::path::absolute(path)?;
         let bytes = std::fs::read(&path)?;
         let sha256 = Sha256::digest(&bytes).iter().map(|byte| format!("{byte:02x}")).collect();
-        let origin = Origin::File { path: path.clone(), sha256 };
+        let origin = PluginOrigin::File { path: path.clone(), sha256 };
         if path.extension().is_some_and(|extension| extension == "py") {
             return python::open(&path, &origin).map(Some);
         }
@@ -74,7 +74,7 @@ fn entry_symbol(bytes: &[u8]) -> Result<Option<String>> {
 ///
 /// # Safety
 /// `entry` must follow the rules of `rlhf.h`.
-unsafe fn read(entry: abi::Entry, origin: &Origin) -> Result<Vec<Descriptor>> {
+unsafe fn read(entry: abi::Entry, origin: &PluginOrigin) -> Result<Vec<Descriptor>> {
     // SAFETY: the caller guarantees `entry`, and pointers are checked for null before they are read.
     unsafe {
         let raw = entry();

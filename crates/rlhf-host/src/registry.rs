@@ -1,4 +1,4 @@
-//! Resolves a [`Spec`] to a plugin.
+//! Resolves a [`PluginSpec`] to a plugin.
 //!
 //! A spec with a path selects that file. A name is looked up first in `RLHF_PLUGIN_PATH`, then in the installation's
 //! plugin directory, and then among the built-in plugins. The current directory is never searched.
@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::{Descriptor, Kind, Spec, library, suggestion};
+use crate::{Descriptor, Kind, PluginSpec, library, suggestion};
 
 /// The plugins that can be named without a path.
 pub struct Registry {
@@ -65,7 +65,7 @@ impl Registry {
     }
 
     /// Returns the plugin that `spec` selects. `expected_kind` is the kind that the setting requires, if any.
-    pub fn find(&self, spec: &Spec, expected_kind: Option<Kind>) -> Result<Descriptor> {
+    pub fn find(&self, spec: &PluginSpec, expected_kind: Option<Kind>) -> Result<Descriptor> {
         let Some(path) = &spec.path else { return choose(&self.plugins, spec, expected_kind, "") };
         choose(&self.library(path)?, spec, expected_kind, &format!(" in {}", path.display()))
     }
@@ -96,7 +96,7 @@ fn libraries_in(place: &Path) -> std::io::Result<Vec<PathBuf>> {
 }
 
 /// Picks from `plugins` the one that `spec` selects. `place` is " in PATH" or empty, for error messages.
-fn choose(plugins: &[Descriptor], spec: &Spec, expected_kind: Option<Kind>, place: &str) -> Result<Descriptor> {
+fn choose(plugins: &[Descriptor], spec: &PluginSpec, expected_kind: Option<Kind>, place: &str) -> Result<Descriptor> {
     if let (Some(named), Some(expected_kind)) = (spec.kind, expected_kind) {
         ensure!(named == expected_kind, "`{spec}` names a {named} plugin where a {expected_kind} plugin belongs");
     }

@@ -10,8 +10,7 @@ use anyhow::{Error, Result, bail, ensure};
 use crate::Kind;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-// RENAME: PluginSpec
-pub struct Spec {
+pub struct PluginSpec {
     pub kind: Option<Kind>,
     pub path: Option<PathBuf>,
     /// This is `None` only if `path` is set.
@@ -20,7 +19,7 @@ pub struct Spec {
     pub params: Vec<(String, String)>,
 }
 
-impl FromStr for Spec {
+impl FromStr for PluginSpec {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -75,7 +74,7 @@ fn parse_params(params: &str, whole: &str) -> Result<Vec<(String, String)>> {
     Ok(parsed)
 }
 
-impl fmt::Display for Spec {
+impl fmt::Display for PluginSpec {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         if let Some(path) = &self.path {
             write!(f, "{}{}", path.display(), if self.name.is_some() { "#" } else { "" })?;

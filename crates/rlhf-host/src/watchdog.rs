@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::crash;
-use crate::errors::Hung;
+use crate::errors::PluginTimeout;
 
 /// The signal that parks the thread. It is ignored by default, so handling it affects nothing else.
 const HALT_SIGNAL: c_int = libc::SIGURG;
@@ -43,7 +43,7 @@ pub(crate) struct Watchdog {
     thread: JoinHandle<()>,
     timeout: Duration,
     /// The error to return after a timeout. It names the plugin and the setting to raise.
-    timeout_error: Hung,
+    timeout_error: PluginTimeout,
     has_timed_out: bool,
 }
 
@@ -56,12 +56,12 @@ impl Watchdog {
                 call();
             }
         })?;
-        Ok(Self { calls, thread, timeout, timeout_error: Hung(timeout_error), has_timed_out: false })
+        Ok(Self { calls, thread, timeout, timeout_error: PluginTimeout(timeout_error), has_timed_out: false })
     }
 
     /// Runs `call` on the plugin's thread, and waits for its result. After a timeout, the thread can be parked only
     /// while it is inside [`CrashLabel::during`](crash::CrashLabel::during).
-    pub fn run<T: Send>(&mut self, call: impl FnOnce() -> T) -> Result<T, Hung> {
+    pub fn run<T: Send>(&mut self, call: impl FnOnce() -> T) -> Result<T, PluginTimeout> {
         if self.has_timed_out {
             return Err(self.timeout_error.clone());
         }

@@ -6,8 +6,7 @@ use candle_core::Tensor;
 use crate::decode::{DecodeBatch, Download, Graph, Op};
 use crate::types::Heads;
 
-// RENAME: GpuInfo
-pub struct Description {
+pub struct GpuInfo {
     pub ordinal: usize,
     pub name: String,
     /// The GPU's UUID, which is the same in every process, whichever GPUs that process can see.
@@ -21,8 +20,7 @@ pub struct Description {
 }
 
 /// A GPU's memory statistics, in bytes.
-// RENAME: GpuMemory
-pub struct Memory {
+pub struct GpuMemory {
     /// The free memory, including what this process has freed but still reserves.
     pub free: u64,
     /// The peak memory that tensors have used.
@@ -32,16 +30,15 @@ pub struct Memory {
 }
 
 pub trait Gpu {
-    fn description(&self) -> &Description;
+    fn description(&self) -> &GpuInfo;
 
-    fn memory(&self) -> Result<Memory>;
+    fn memory(&self) -> Result<GpuMemory>;
 
     /// Waits for all launched work, and returns any error that it caused.
     fn synchronize(&self) -> Result<()>;
 
     /// Ends the profiler's range for the previous phase, and starts one for `phase`.
-    // RENAME: mark_phase
-    fn mark(&self, phase: Option<&str>);
+    fn mark_phase(&self, phase: Option<&str>);
 
     /// Allocates a tensor like `like` in pinned host memory. The memory stays pinned for as long as the GPU is open.
     fn pinned(&self, like: &Tensor) -> Result<Tensor>;
@@ -64,9 +61,8 @@ pub trait Gpu {
     /// Starts to download a decode step's results, without waiting. [`DecodeBatch::start_reading`] calls it.
     fn download_batch(&self, batch: &DecodeBatch) -> candle_core::Result<Box<dyn Download>>;
 
-    /// Runs operations that the kernels [can capture](crate::Kernels::can_record), and returns their CUDA graph.
-    // RENAME: capture
-    fn record(&self, ops: &[Op], batch: &DecodeBatch) -> Result<Box<dyn Graph>>;
+    /// Runs operations that the kernels [can capture](crate::Kernels::can_capture), and returns their CUDA graph.
+    fn capture(&self, ops: &[Op], batch: &DecodeBatch) -> Result<Box<dyn Graph>>;
 
     /// Returns the reason why attention with these heads falls back to the reference, if any part of it does.
     fn slow_attention(&self, heads: Heads) -> Option<String>;

@@ -5,13 +5,12 @@ use std::ffi::{c_int, c_uint};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
 /// A driver that reports at least one GPU.
-// RENAME: CudaDriver
-pub struct Driver {
+pub struct CudaDriver {
     /// The newest CUDA version that it supports, as 1000 × major + 10 × minor.
     version: c_int,
 }
 
-impl Driver {
+impl CudaDriver {
     /// Whether the driver is new enough for the CUDA build of rlhf.
     pub fn is_recent(&self) -> bool {
         self.version >= 13_000
@@ -19,7 +18,7 @@ impl Driver {
 }
 
 /// Returns the driver, or `None` if there is no driver or no GPU.
-pub fn probe() -> Option<Driver> {
+pub fn probe() -> Option<CudaDriver> {
     type Query = unsafe extern "C" fn(*mut c_int) -> c_int;
     let mut version = 0;
     let mut gpus = 0;
@@ -32,5 +31,5 @@ pub fn probe() -> Option<Driver> {
             && loaded.get::<Query>(b"cuDriverGetVersion").ok()?(&raw mut version) == 0
             && loaded.get::<Query>(b"cuDeviceGetCount").ok()?(&raw mut gpus) == 0
     };
-    (succeeded && gpus > 0).then_some(Driver { version })
+    (succeeded && gpus > 0).then_some(CudaDriver { version })
 }

@@ -10,8 +10,7 @@ use candle_core::{Result, Tensor};
 use crate::{Indices, Weight, require};
 
 /// The largest number of experts that a router supports.
-// RENAME: MAX_EXPERTS
-pub const MOST_EXPERTS: usize = 1024;
+pub const MAX_EXPERTS: usize = 1024;
 /// Marks a token that has no replayed route, so that the router chooses its experts.
 pub const UNROUTED: u32 = u32::MAX;
 /// In a decode step, the sorted position of a pair whose expert is on another rank.
@@ -28,8 +27,7 @@ pub enum Scoring {
 #[derive(Clone)]
 pub struct Routing {
     /// The number of experts for each token.
-    // RENAME: top_k
-    pub chosen: usize,
+    pub top_k: usize,
     pub scoring: Scoring,
     /// Whether the selected scores are divided by their sum.
     pub normalises: bool,
@@ -38,34 +36,39 @@ pub struct Routing {
     /// `[experts]`. It is added to the scores to select the experts, and does not affect their weights.
     pub bias: Option<Tensor>,
     /// DeepSeek's group-limited routing divides the experts into this many equal groups. 1 turns it off.
-    // RENAME: expert_groups
-    pub sets: usize,
+    pub expert_groups: usize,
     /// A token's experts come from this many groups: those whose two best scores have the largest sum.
-    // RENAME: top_groups
-    pub open_sets: usize,
+    pub top_groups: usize,
 }
 
 impl Routing {
     /// Plain top-k routing, with softmax scores that are renormalised over the selected experts.
-    pub fn top(chosen: usize) -> Self {
-        Self { chosen, scoring: Scoring::Softmax, normalises: true, scale: 1.0, bias: None, sets: 1, open_sets: 1 }
+    pub fn top(top_k: usize) -> Self {
+        Self {
+            top_k,
+            scoring: Scoring::Softmax,
+            normalises: true,
+            scale: 1.0,
+            bias: None,
+            expert_groups: 1,
+            top_groups: 1,
+        }
     }
 
     /// Whether the kernels support this routing among so many experts.
-    // RENAME: is_valid_for
-    pub fn suits(&self, experts: usize) -> bool {
-        (1..=self.sets).contains(&self.open_sets)
-            && experts <= MOST_EXPERTS
-            && experts.is_multiple_of(self.sets)
-            && (self.sets == 1 || experts >= 2 * self.sets)
-            && (1..=experts / self.sets * self.open_sets).contains(&self.chosen)
+    pub fn is_valid_for(&self, experts: usize) -> bool {
+        (1..=self.expert_groups).contains(&self.top_groups)
+            && experts <= MAX_EXPERTS
+            && experts.is_multiple_of(self.expert_groups)
+            && (self.expert_groups == 1 || experts >= 2 * self.expert_groups)
+            && (1..=experts / self.expert_groups * self.top_groups).contains(&self.top_k)
     }
 
     /// Checks the shapes, and returns the numbers of tokens and of experts.
     pub(crate) fn sizes(&self, logits: &Tensor, experts: Option<&Tensor>) -> Result<(usize, usize)> {
         let (tokens, count) = logits.dims2()?;
-        require!(self.suits(count) && self.bias.as_ref().is_none_or(|bias| bias.dims() == [count]));
-        require!(experts.is_none_or(|experts| experts.dims() == [tokens, self.chosen]));
+        require!(self.is_valid_for(count) && self.bias.as_ref().is_none_or(|bias| bias.dims() == [count]));
+        require!(experts.is_none_or(|experts| experts.dims() == [tokens, self.top_k]));
         Ok((tokens, count))
     }
 }
@@ -83,8 +86,7 @@ pub struct Routes {
 }
 
 /// The permutation that sorts pairs by expert.
-// RENAME: ExpertGroups
-pub struct Groups {
+pub struct ExpertGroups {
     /// `[groups + 1]`: the first sorted row of each group, and then the number of rows.
     pub starts: Vec<usize>,
     /// `[pairs]`: the sorted row of each pair.
@@ -93,7 +95,7 @@ pub struct Groups {
     pub tokens: Indices,
 }
 
-impl Groups {
+impl ExpertGroups {
     /// Sorts the pairs of `experts [tokens × top_k]` into `count` groups. The sort is stable.
     pub fn new(experts: &[u32], top_k: usize, count: usize) -> Self {
         let mut order = Vec::from_iter(0..experts.len());
@@ -200,9 +202,9 @@ pub(crate) fn check_starts(starts: &[usize], rows: usize) -> Result<()> {
 /// Checks the shapes of [`Kernels::combine`](crate::Kernels::combine), and returns `[tokens, top_k, width]`.
 pub(crate) fn combined_sizes(x: &Tensor, places: &Indices, weights: &Tensor) -> Result<[usize; 3]> {
     let (pairs, width) = x.dims2()?;
-    let (tokens, chosen) = weights.dims2()?;
-    require!(pairs == tokens * chosen && places.len() == pairs && places.are_below(pairs));
-    Ok([tokens, chosen, width])
+    let (tokens, top_k) = weights.dims2()?;
+    require!(pairs == tokens * top_k && places.len() == pairs && places.are_below(pairs));
+    Ok([tokens, top_k, width])
 }
 
 /// Returns each non-empty group's rows of `x`, with its `[width]` part of `biases`.

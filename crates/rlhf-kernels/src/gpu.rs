@@ -7,7 +7,7 @@ use anyhow::Result;
 use candle_core::DType;
 
 use crate::Kernels;
-pub use crate::device::{Description, Gpu, HAS_FLASH_ATTN, Memory};
+pub use crate::device::{Gpu, GpuInfo, GpuMemory, HAS_FLASH_ATTN};
 
 pub const HAS_CUDA: bool = cfg!(feature = "cuda");
 

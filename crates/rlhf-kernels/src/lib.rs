@@ -42,20 +42,21 @@ use candle_core::{DType, Device, Result, Shape, Tensor};
 
 pub use cpu::int8::quantize;
 pub use cpu::{Cpu, CpuBf16, instruction_set};
-pub use decode::composed::gather_within;
+pub use decode::composed::embedding_lookup;
 pub use decode::{
-    Cache, CacheQkv, DecodeBatch, DecodeRow, Op, PAGE, PendingTokens, Recording, Step, Token, concatenate, slot,
+    CacheKind, CacheQkv, CapturedStep, DecodeBatch, DecodeOutput, DecodeRow, InputToken, Op, PAGE_SIZE, PendingTokens,
+    concatenate, slot,
 };
-pub use experts::{Groups, MOST_EXPERTS, NOT_LOCAL, Routes, Routing, Scoring, Stack, UNROUTED};
-pub use layout::scan::{Before, Scan};
-pub use layout::{Indices, Pages, Segment, Segments};
-pub use offload::{Fetching, to_host};
+pub use experts::{ExpertGroups, MAX_EXPERTS, NOT_LOCAL, Routes, Routing, Scoring, Stack, UNROUTED};
+pub use layout::scan::{Predecessor, Scan};
+pub use layout::{Indices, PageTables, Segment, Segments};
+pub use offload::{PendingFetch, to_host};
 pub use recurrent::{DeltaGradients, DeltaHeads, DeltaInput, DeltaParameterGradients};
 pub use reference::Reference;
-pub use reference::experts::balance;
+pub use reference::experts::balance_loss;
 pub use types::{
-    Activation, AdamStep, Attended, Divergence, Draw, Gradient, Heads, NormGradients, NormKind, NormWeights, Qkv, Rope,
-    Rotation, SampledToken, Sampling, TokenGradient, TokenStats, TopRequest, TopTokens,
+    Activation, AdamStep, AttentionOutput, Divergence, Gradient, Heads, NormGradients, NormKind, NormWeights, Qkv,
+    Rope, Rotation, SampleRequest, SampledToken, Sampling, TokenGradient, TokenStats, TopRequest, TopTokens,
 };
 pub use weight::{Int8Matrix, Weight, WeightFormat};
 
@@ -92,8 +93,7 @@ pub trait Kernels: Send + Sync {
     }
 
     /// Whether the operation can be captured in a CUDA graph, in a model with these attention heads.
-    // RENAME: can_capture
-    fn can_record(&self, _: &Op, _: Heads) -> bool {
+    fn can_capture(&self, _: &Op, _: Heads) -> bool {
         false
     }
 
@@ -164,28 +164,28 @@ pub trait Kernels: Send + Sync {
     fn activate_backward(&self, activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()>;
 
     /// Computes causal attention over the segments of a packed batch.
-    fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended>;
+    fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<AttentionOutput>;
 
     /// Returns the gradients of the queries, keys and values.
     fn attend_backward(
         &self,
         d: &Tensor,
         input: &Qkv,
-        output: &Attended,
+        output: &AttentionOutput,
         heads: Heads,
         segments: &Segments,
     ) -> Result<Qkv>;
 
     /// Computes paged attention, with one query for each sequence. The keys and values of `input` are the KV cache,
     /// `[slots, KV heads × size]`.
-    fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended>;
+    fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput>;
 
     /// Adds attention sinks: each head's softmax gets one more logit, from float32 `sinks [query heads]`, which has no
     /// value vector. [`attend_backward`](Self::attend_backward) needs no change if it is given this result.
-    fn sink(&self, attended: Attended, sinks: &Tensor) -> Result<Attended>;
+    fn sink(&self, attended: AttentionOutput, sinks: &Tensor) -> Result<AttentionOutput>;
 
     /// Adds to the gradient of the sinks. `attended` is the result of [`sink`](Self::sink).
-    fn sink_backward(&self, d: &Tensor, attended: &Attended, sinks: &Tensor, d_sinks: &Tensor) -> Result<()>;
+    fn sink_backward(&self, d: &Tensor, attended: &AttentionOutput, sinks: &Tensor, d_sinks: &Tensor) -> Result<()>;
 
     /// Selects each token's experts from float32 `logits [tokens, experts]`. For route replay, a token keeps its
     /// `given` experts, unless they are [`UNROUTED`].
@@ -276,7 +276,7 @@ pub trait Kernels: Send + Sync {
     }
 
     /// Samples tokens from rows of `logits [rows, vocabulary]`, by inverting the CDF in the order of token ids.
-    fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>>;
+    fn sample(&self, logits: &Tensor, draws: &[SampleRequest]) -> Result<Vec<SampledToken>>;
 
     /// Returns the most likely tokens of the requested rows of float32 `logits [rows, vocabulary]`.
     fn top_tokens(&self, logits: &Tensor, requests: &[TopRequest]) -> Result<Vec<TopTokens>> {

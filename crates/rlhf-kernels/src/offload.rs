@@ -13,14 +13,13 @@ pub fn to_host(x: &Tensor) -> candle_core::Result<Tensor> {
 }
 
 /// Tensors that are being copied to the device.
-// RENAME: PendingFetch
-pub struct Fetching {
+pub struct PendingFetch {
     /// Each tensor that was already on the device, or `None` for one that is in `upload`.
     present: Vec<Option<Tensor>>,
     upload: Option<Box<dyn Upload>>,
 }
 
-impl Fetching {
+impl PendingFetch {
     /// Returns the tensors on the device, in the order in which they were requested.
     pub fn finish(self) -> Result<Vec<Tensor>> {
         let uploaded = match self.upload {
@@ -35,7 +34,7 @@ impl Fetching {
 impl dyn Kernels + '_ {
     /// Starts to copy the tensors that are not on the device yet. Work that is launched meanwhile does not wait for the
     /// copy.
-    pub fn start_fetching(&self, tensors: &[&Tensor]) -> Result<Fetching> {
+    pub fn start_fetching(&self, tensors: &[&Tensor]) -> Result<PendingFetch> {
         let is_present = |x: &Tensor| x.device().same_device(self.device());
         let present = tensors.iter().map(|&x| is_present(x).then(|| x.clone())).collect();
         let absent: Vec<&Tensor> = tensors.iter().copied().filter(|x| !is_present(x)).collect();
@@ -43,7 +42,7 @@ impl dyn Kernels + '_ {
             Some(gpu) if !absent.is_empty() => Some(gpu.upload(&absent)?),
             _ => None,
         };
-        Ok(Fetching { present, upload })
+        Ok(PendingFetch { present, upload })
     }
 
     /// Returns `x` if it is on the device, and a copy on the device otherwise.
@@ -52,8 +51,7 @@ impl dyn Kernels + '_ {
     }
 
     /// Returns a copy of `x` in pinned host memory, or `x` itself if there is no GPU.
-    // RENAME: offload
-    pub fn park(&self, x: &Tensor) -> Result<Tensor> {
+    pub fn offload(&self, x: &Tensor) -> Result<Tensor> {
         let Some(gpu) = self.gpu() else { return Ok(x.clone()) };
         let pinned = gpu.pinned(x)?;
         self.assign(&pinned, x)?;

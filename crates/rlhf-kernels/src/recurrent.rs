@@ -19,8 +19,7 @@ pub struct DeltaHeads {
 
 impl DeltaHeads {
     /// The largest key or value size that the GPU kernels can hold in registers.
-    // RENAME: MAX_SIZE
-    pub const LARGEST: usize = 128;
+    pub const MAX_SIZE: usize = 128;
 
     pub fn key_width(self) -> usize {
         self.key * self.key_size

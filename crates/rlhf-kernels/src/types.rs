@@ -127,14 +127,12 @@ impl Heads {
         [self.query_width(), self.key_width(), self.key_width()]
     }
 
-    // RENAME: queries_per_kv_head
-    pub(crate) fn group(self) -> usize {
+    pub(crate) fn queries_per_kv_head(self) -> usize {
         self.query / self.key
     }
 
     /// Returns the position of the first key in the window of a query whose own key is the last of `keys`.
-    // RENAME: window_start
-    pub(crate) fn first_seen(self, keys: usize) -> usize {
+    pub(crate) fn window_start(self, keys: usize) -> usize {
         self.window.map_or(0, |window| keys.saturating_sub(window))
     }
 }
@@ -173,15 +171,14 @@ impl Qkv {
 }
 
 /// The result of attention, with what its backward pass needs.
-// RENAME: AttentionOutput
-pub struct Attended {
+pub struct AttentionOutput {
     /// `[tokens, query heads × size]`
     pub output: Tensor,
     /// The log-sum-exp of each query's scores: float32 `[tokens, query heads]`, which may be a transposed view.
     pub log_sum_exp: Tensor,
 }
 
-impl Attended {
+impl AttentionOutput {
     /// Checks that there is a sink for each head, and returns `[tokens, heads, size]`.
     pub(crate) fn sizes(&self, sinks: &Tensor) -> Result<[usize; 3]> {
         let (tokens, heads) = self.log_sum_exp.dims2()?;
@@ -242,8 +239,7 @@ impl Sampling {
 
 /// A request to sample one token from one row of logits.
 #[derive(Clone, Copy, Debug)]
-// RENAME: SampleRequest
-pub struct Draw {
+pub struct SampleRequest {
     pub row: usize,
     /// A random number in `[0, 1)`.
     pub uniform: f64,

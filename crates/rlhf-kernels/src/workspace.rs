@@ -77,14 +77,13 @@ pub fn delta_rule(heads: DeltaHeads, backward: bool) -> Workspace {
 }
 
 /// Returns the largest number of parts that decode attention splits a context into, in a step with this many rows.
-// RENAME: max_splits
-pub(crate) fn most_splits(heads: Heads, rows: usize) -> usize {
+pub(crate) fn max_splits(heads: Heads, rows: usize) -> usize {
     (TARGET_BLOCKS / (rows * heads.key)).clamp(1, MAX_SPLITS)
 }
 
 /// Returns the number of floats that the results of those parts need, for any step with up to `max_rows` rows.
 pub fn split_floats(heads: Heads, max_rows: usize) -> usize {
-    let parts = (1..=max_rows).map(|rows| rows * most_splits(heads, rows)).max().unwrap_or(1);
+    let parts = (1..=max_rows).map(|rows| rows * max_splits(heads, rows)).max().unwrap_or(1);
     // Each part has an output and a log-sum-exp for each query head.
     parts * heads.query * (heads.size + 1)
 }

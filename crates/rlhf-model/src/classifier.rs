@@ -10,17 +10,17 @@ use rlhf_kernels::Kernels;
 use serde_json::{Map, Value};
 
 use crate::arch::builder::{Head, Training};
-use crate::arch::config::Config;
+use crate::arch::config::ModelConfig;
 use crate::arch::encoder::{Classify, EncoderConfig};
 use crate::arch::fields::Fields;
 use crate::arch::{DECODERS, ENCODERS, unsupported};
 use crate::files::adapter::StoredAdapter;
 use crate::files::reader::TensorReader;
 use crate::footprint::Footprint;
-use crate::model::{Model, Options};
+use crate::model::{Model, ModelOptions};
 use crate::names::{REWARD_FIELDS, TRAINED_ON};
-use crate::pass::micro_batch::{Limits, micro_batches};
-use crate::pass::pack::{Pack, Sequence};
+use crate::pass::micro_batch::{BatchLimits, micro_batches};
+use crate::pass::pack::{PackedBatch, Sequence};
 use crate::ranks::Ranks;
 
 /// The description of a classifier, which is available before its weights are loaded.
@@ -34,7 +34,7 @@ pub struct ClassifierConfig {
     pub parameters: u64,
     /// The format of the training data, `chat` or `text`, if `rlhf reward` trained the model.
     pub trained_on: Option<String>,
-    backbone: Backbone<Config, EncoderConfig>,
+    backbone: Backbone<ModelConfig, EncoderConfig>,
     pad: Option<u32>,
     adapter: Option<StoredAdapter>,
 }
@@ -138,7 +138,7 @@ impl ClassifierConfig {
 
     /// The config of a decoder backbone, which is partitioned across ranks like any other model. An encoder is small,
     /// so every rank holds all of it.
-    pub fn decoder(&self) -> Option<&Config> {
+    pub fn decoder(&self) -> Option<&ModelConfig> {
         if let Backbone::Decoder(config) = &self.backbone { Some(config) } else { None }
     }
 
@@ -148,8 +148,10 @@ impl ClassifierConfig {
             Backbone::Decoder(_) => {
                 let training =
                     self.adapter.as_ref().map_or(Training::Frozen, |adapter| Training::Lora(adapter.lora.clone()));
-                let mut model =
-                    Model::load(folder, Options { kernels, ranks, ..Options::new(Head::Labels(labels), training) })?;
+                let mut model = Model::load(
+                    folder,
+                    ModelOptions { kernels, ranks, ..ModelOptions::new(Head::Labels(labels), training) },
+                )?;
                 if let Some(adapter) = &self.adapter {
                     model.load_trained(&adapter.folder)?;
                 }
@@ -168,11 +170,11 @@ impl ClassifierConfig {
 impl Classifier {
     /// Calls of [`logits`](Self::logits) must run inside this. See [`Model::in_lockstep`].
     pub fn together<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        if let Backbone::Decoder(model) = &self.backbone { model.together(work) } else { work() }
+        if let Backbone::Decoder(model) = &self.backbone { model.in_lockstep(work) } else { work() }
     }
 
     /// Returns each input's logits, `[labels]`. No input may be empty.
-    pub fn logits(&self, inputs: &[ClassifierInput], limits: Limits) -> Result<Vec<Vec<f32>>> {
+    pub fn logits(&self, inputs: &[ClassifierInput], limits: BatchLimits) -> Result<Vec<Vec<f32>>> {
         let model = match &self.backbone {
             Backbone::Encoder(encoder) => return encoder.logits(inputs, limits.tokens),
             Backbone::Decoder(model) => model,
@@ -184,7 +186,7 @@ impl Classifier {
         let mut logits = vec![Vec::new(); inputs.len()];
         for members in micro_batches(&sequences, limits) {
             let batch = Vec::from_iter(members.iter().map(|&index| sequences[index]));
-            let rows = model.outputs(&Pack::new(&batch, limits.share_prefixes)?)?.to_vec2()?;
+            let rows = model.outputs(&PackedBatch::new(&batch, limits.share_prefixes)?)?.to_vec2()?;
             for (index, row) in members.into_iter().zip(rows) {
                 logits[index] = row;
             }

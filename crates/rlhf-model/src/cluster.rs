@@ -9,23 +9,22 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use rlhf_core::Work;
-use rlhf_dist::Group;
+use rlhf_dist::ProcessGroup;
 use rlhf_kernels::Kernels;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::hardware::Hardware;
-use crate::model::Options;
+use crate::model::ModelOptions;
 use crate::ranks::Ranks;
 
 /// The strategy's load balancer, which returns the index of a worker for each sequence.
-// RENAME: LoadBalancer
-pub type Balance = Box<dyn Fn(&Work) -> Result<Vec<u32>> + Send + Sync>;
+pub type LoadBalancer = Box<dyn Fn(&Work) -> Result<Vec<u32>> + Send + Sync>;
 
 pub struct Cluster {
     pub ranks: Ranks,
     pub kernels: Arc<dyn Kernels>,
-    pub balance: Balance,
+    pub balance: LoadBalancer,
 }
 
 impl Cluster {
@@ -34,26 +33,32 @@ impl Cluster {
     }
 
     /// Sets `options` to load a model on these ranks and their devices.
-    pub fn place<'a>(&self, options: Options<'a>) -> Options<'a> {
-        Options { ranks: self.ranks, kernels: self.kernels.clone(), ..options }
+    pub fn place<'a>(&self, options: ModelOptions<'a>) -> ModelOptions<'a> {
+        ModelOptions { ranks: self.ranks, kernels: self.kernels.clone(), ..options }
     }
 
     /// Returns the indices of the sequences that this rank should process. Each sequence is given as its prompt and the
     /// length of its response. `workers` is the data-parallel group that divides them.
-    // RENAME: local_indices
-    pub fn own(&self, sequences: &[(&[u32], usize)], workers: Group, token_budget: usize) -> Result<Vec<usize>> {
+    pub fn local_indices(
+        &self,
+        sequences: &[(&[u32], usize)],
+        workers: ProcessGroup,
+        token_budget: usize,
+    ) -> Result<Vec<usize>> {
         if workers.size() == 1 || sequences.is_empty() {
             return Ok((0..sequences.len()).collect());
         }
         // One rank decides for all, so that even a faulty strategy cannot have a sequence trained twice or never.
-        let owners = self.ranks.world.lead(|| with_work(sequences, workers.size(), token_budget, &self.balance))?;
+        let owners = self
+            .ranks
+            .world
+            .broadcast_from_leader(|| with_work(sequences, workers.size(), token_budget, &self.balance))?;
         Ok((0..sequences.len()).filter(|&index| owners[index] as usize == workers.rank()).collect())
     }
 
     /// All-gathers the results of every worker. The ranks of one worker must pass the same results.
-    // RENAME: all_gather
-    pub fn pool<T: Serialize + DeserializeOwned>(&self, own: Vec<T>) -> Result<Vec<T>> {
-        self.ranks.workers.pool(own)
+    pub fn all_gather<T: Serialize + DeserializeOwned>(&self, own: Vec<T>) -> Result<Vec<T>> {
+        self.ranks.workers.all_gather_items(own)
     }
 }
 

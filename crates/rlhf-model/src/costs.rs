@@ -1,20 +1,19 @@
 //! The FLOPs and the communication of one rank's forward and backward passes, computed from the model's config alone.
 
 use anyhow::Result;
-use rlhf_kernels::Cache;
+use rlhf_kernels::CacheKind;
 
 use crate::arch::builder::{Head, Training};
-use crate::arch::config::Config;
+use crate::arch::config::ModelConfig;
 use crate::hardware::Hardware;
 use crate::layers::{Block, Linear};
-use crate::model::Options;
-use crate::params::Spec;
+use crate::model::ModelOptions;
+use crate::params::ParamSpec;
 use crate::pass::outputs::KEPT_CHUNKS;
 
 /// The size of some of one rank's micro-batches or decode steps. Each count is a total over all of them.
 #[derive(Clone, Copy, Debug, Default)]
-// RENAME: PassSize
-pub struct Rows {
+pub struct PassSize {
     pub passes: f64,
     pub tokens: f64,
     pub outputs: f64,
@@ -24,28 +23,22 @@ pub struct Rows {
 
 /// A number of collectives, and the total bytes of their full tensors.
 #[derive(Clone, Copy, Debug, Default)]
-// RENAME: Collectives
-pub struct Messages {
+pub struct Collectives {
     pub count: f64,
     pub bytes: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-// RENAME: PassCost
-pub struct Cost {
+pub struct PassCost {
     pub flops: f64,
     /// The all-reduces of tensor parallelism.
-    // RENAME: tensor_all_reduce
-    pub summed: Messages,
+    pub tensor_all_reduce: Collectives,
     /// The all-gathers of logits under tensor parallelism.
-    // RENAME: logits_all_gather
-    pub gathered: Messages,
+    pub logits_all_gather: Collectives,
     /// The all-to-alls of expert parallelism.
-    // RENAME: expert_all_to_all
-    pub routed: Messages,
+    pub expert_all_to_all: Collectives,
     /// The all-to-alls of sequence parallelism.
-    // RENAME: sequence_all_to_all
-    pub traded: Messages,
+    pub sequence_all_to_all: Collectives,
 }
 
 /// The cost of one block for each row.
@@ -61,8 +54,7 @@ struct BlockCost {
 }
 
 /// The cost model of one rank's partition of a model.
-// RENAME: CostModel
-pub struct Costs {
+pub struct CostModel {
     blocks: Vec<BlockCost>,
     element_bytes: f64,
     /// The bytes of one row of the residual stream.
@@ -75,8 +67,7 @@ pub struct Costs {
     trains_weights: bool,
     recompute: bool,
     /// The bytes of the gradients that tensor-parallel ranks all-reduce because several hold the same rows.
-    // RENAME: replicated_gradient_bytes
-    pub copies: f64,
+    pub replicated_gradient_bytes: f64,
 }
 
 /// The FLOPs of a pass, as multiples of those of a forward pass.
@@ -89,28 +80,28 @@ impl PassFactors {
     const FORWARD: Self = Self { gemms: 1.0, attention: 1.0 };
 }
 
-impl Messages {
+impl Collectives {
     fn add(&mut self, count: f64, bytes: f64) {
         self.count += count;
         self.bytes += bytes;
     }
 }
 
-impl Costs {
-    pub fn on(hardware: Hardware, config: &Config, options: &Options) -> Result<Self> {
-        let (decoder, specs) = config.plan(options.head, &options.training)?;
+impl CostModel {
+    pub fn on(hardware: Hardware, config: &ModelConfig, options: &ModelOptions) -> Result<Self> {
+        let (decoder, specs) = config.build_decoder(options.head, &options.training)?;
         let weights =
             |linears: Vec<&Linear>| linears.iter().map(|linear| specs[linear.weight.0].elements()).sum::<usize>();
         let block_cost = |block: &Block| {
             let mixer = &block.mixer.layer;
             let feed_forward = &block.feed_forward.layer;
-            let has_attention = !matches!(mixer.cache(), Cache::State(_));
+            let has_attention = !matches!(mixer.cache(), CacheKind::State(_));
             let mut expert_weights = 0;
             let mut dispatched_rows = 0;
             if let Some(experts) = feed_forward.experts() {
-                let top_k = experts.router.routing.chosen;
+                let top_k = experts.router.routing.top_k;
                 expert_weights = top_k * 3 * experts.width * config.hidden;
-                dispatched_rows = if experts.spread.is_some() { top_k } else { 0 };
+                dispatched_rows = if experts.expert_partition.is_some() { top_k } else { 0 };
             }
             let widths = [config.heads.query_width() as f64, config.heads.key_width() as f64];
             BlockCost {
@@ -121,8 +112,9 @@ impl Costs {
                 recomputes_output: block.feed_forward.has_norm_after(),
             }
         };
-        let is_copied = |spec: &&Spec| spec.trainable && !spec.split.is_repeated && spec.split.parts.overlap();
-        let copied = |spec: &Spec| spec.elements() / spec.split.parts.own_length() * spec.split.parts.length;
+        let is_copied =
+            |spec: &&ParamSpec| spec.trainable && !spec.split.has_full_gradient && spec.split.parts.has_overlap();
+        let copied = |spec: &ParamSpec| spec.elements() / spec.split.parts.local_length() * spec.split.parts.length;
         let element_bytes = hardware.precision.size_in_bytes() as f64;
         Ok(Self {
             blocks: decoder.blocks.iter().map(block_cost).collect(),
@@ -137,36 +129,38 @@ impl Costs {
             head_flops: 2.0 * weights(vec![&decoder.head]) as f64,
             trains_weights: options.training == Training::Full,
             recompute: options.recompute,
-            copies: (specs.iter().filter(is_copied).map(copied).sum::<usize>() * size_of::<f32>()) as f64,
+            replicated_gradient_bytes: (specs.iter().filter(is_copied).map(copied).sum::<usize>() * size_of::<f32>())
+                as f64,
         })
     }
 
-    pub fn forward(&self, rows @ Rows { passes, tokens, outputs, .. }: Rows) -> Cost {
-        let mut cost = Cost { flops: outputs * self.head_flops, ..Cost::default() };
-        cost.summed.add(passes, tokens * self.row_bytes);
-        cost.gathered.add(passes, outputs * self.logit_bytes);
+    pub fn forward(&self, rows @ PassSize { passes, tokens, outputs, .. }: PassSize) -> PassCost {
+        let mut cost = PassCost { flops: outputs * self.head_flops, ..PassCost::default() };
+        cost.tensor_all_reduce.add(passes, tokens * self.row_bytes);
+        cost.logits_all_gather.add(passes, outputs * self.logit_bytes);
         for (block, output_rows) in self.blocks_with_output_rows(rows) {
             self.add_block(&mut cost, block, rows, output_rows, PassFactors::FORWARD);
-            cost.summed.add(2.0 * passes, 2.0 * output_rows * self.row_bytes);
+            cost.tensor_all_reduce.add(2.0 * passes, 2.0 * output_rows * self.row_bytes);
         }
         cost
     }
 
-    pub fn backward(&self, rows @ Rows { passes, tokens, outputs, .. }: Rows) -> Cost {
+    pub fn backward(&self, rows @ PassSize { passes, tokens, outputs, .. }: PassSize) -> PassCost {
         let gemms = if self.trains_weights { 2.0 } else { 1.0 };
         let recomputed_outputs = (outputs - passes * self.kept_outputs).max(0.0);
-        let mut cost = Cost { flops: (gemms * outputs + recomputed_outputs) * self.head_flops, ..Cost::default() };
+        let mut cost =
+            PassCost { flops: (gemms * outputs + recomputed_outputs) * self.head_flops, ..PassCost::default() };
         if self.logit_bytes > 0.0 {
-            cost.summed.add(passes, outputs * self.row_bytes);
-            cost.gathered.add(0.0, recomputed_outputs * self.logit_bytes);
+            cost.tensor_all_reduce.add(passes, outputs * self.row_bytes);
+            cost.logits_all_gather.add(0.0, recomputed_outputs * self.logit_bytes);
         }
         for (block, output_rows) in self.blocks_with_output_rows(rows) {
             self.add_block(&mut cost, block, rows, output_rows, PassFactors { gemms, attention: 2.5 });
-            cost.summed.add(2.0 * passes, (tokens + output_rows) * self.row_bytes);
+            cost.tensor_all_reduce.add(2.0 * passes, (tokens + output_rows) * self.row_bytes);
             if self.recompute {
                 let all_reduces = if block.recomputes_output { 2.0 } else { 1.0 };
                 self.add_block(&mut cost, block, rows, output_rows, PassFactors::FORWARD);
-                cost.summed.add(all_reduces * passes, all_reduces * output_rows * self.row_bytes);
+                cost.tensor_all_reduce.add(all_reduces * passes, all_reduces * output_rows * self.row_bytes);
             }
         }
         cost
@@ -174,9 +168,8 @@ impl Costs {
 
     /// The collectives of expert parallelism in a GPU's decode steps: what a rank contributes to the all-gather of rows
     /// and routes, and what it receives from the reduce-scatter of their results.
-    // RENAME: expert_decode_collectives
-    pub fn gathered_for_experts(&self, Rows { passes, tokens, .. }: Rows) -> Messages {
-        let mut messages = Messages::default();
+    pub fn expert_decode_collectives(&self, PassSize { passes, tokens, .. }: PassSize) -> Collectives {
+        let mut messages = Collectives::default();
         for block in self.blocks.iter().filter(|block| block.dispatched_rows > 0.0) {
             let routes = block.dispatched_rows * (size_of::<u32>() + size_of::<f32>()) as f64;
             let results = self.row_bytes / self.element_bytes * size_of::<f32>() as f64;
@@ -186,23 +179,30 @@ impl Costs {
     }
 
     /// Each block with the number of rows that it outputs. The last block finishes only the rows that predict a token.
-    fn blocks_with_output_rows(&self, rows: Rows) -> impl Iterator<Item = (&BlockCost, f64)> {
+    fn blocks_with_output_rows(&self, rows: PassSize) -> impl Iterator<Item = (&BlockCost, f64)> {
         self.blocks.iter().enumerate().map(move |(index, block)| {
             let is_last = index + 1 == self.blocks.len();
             (block, if is_last { rows.outputs } else { rows.tokens })
         })
     }
 
-    fn add_block(&self, cost: &mut Cost, block: &BlockCost, rows: Rows, output_rows: f64, factors: PassFactors) {
+    fn add_block(
+        &self,
+        cost: &mut PassCost,
+        block: &BlockCost,
+        rows: PassSize,
+        output_rows: f64,
+        factors: PassFactors,
+    ) {
         let PassFactors { gemms, attention } = factors;
         cost.flops += gemms * (rows.tokens * block.mixer_flops + output_rows * block.feed_forward_flops);
         if let Some([queries, keys]) = block.attention_widths {
             cost.flops += attention * 4.0 * rows.pairs * queries;
-            cost.traded.add(4.0 * rows.passes, 2.0 * rows.tokens * (queries + keys) * self.element_bytes);
+            cost.sequence_all_to_all.add(4.0 * rows.passes, 2.0 * rows.tokens * (queries + keys) * self.element_bytes);
         }
         if block.dispatched_rows > 0.0 {
             // The three all-to-alls carry the counts, the dispatched rows and their results.
-            cost.routed.add(3.0 * rows.passes, 2.0 * output_rows * block.dispatched_rows * self.row_bytes);
+            cost.expert_all_to_all.add(3.0 * rows.passes, 2.0 * output_rows * block.dispatched_rows * self.row_bytes);
         }
     }
 }

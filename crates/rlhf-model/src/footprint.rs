@@ -7,12 +7,12 @@ use rlhf_kernels::workspace::{self, Workspace};
 use rlhf_kernels::{Heads, WeightFormat};
 
 use crate::arch::builder::{Head, Training};
-use crate::arch::config::Config;
+use crate::arch::config::ModelConfig;
 use crate::engine::size::CacheCost;
 use crate::hardware::Hardware;
 use crate::layers::{Block, Decoder, DeltaNet, Experts, Mixer};
-use crate::model::Options;
-use crate::params::Spec;
+use crate::model::ModelOptions;
+use crate::params::ParamSpec;
 use crate::pass::outputs::KEPT_CHUNKS;
 use crate::pass::pack::OUTPUTS_PER_ROW;
 
@@ -23,21 +23,25 @@ const ROUTE_ENTRY_BYTES: u64 = 80;
 /// The size of some weights, in bytes. The gradients of the trainable ones take as much again, and AdamW's moments
 /// twice as much.
 #[derive(Clone, Copy, Debug)]
-// RENAME: WeightBytes
-pub struct Bytes {
+pub struct WeightBytes {
     pub trainable: u64,
     pub frozen: u64,
     /// The size of all of them in the format that the kernels read.
     pub working: u64,
 }
 
-impl Bytes {
+impl WeightBytes {
     pub fn total(self) -> u64 {
         self.trainable + self.frozen
     }
 
     /// Returns the size of this rank's partitions of `specs`.
-    fn of<'a>(specs: impl IntoIterator<Item = &'a Spec>, hardware: Hardware, config: &Config, int8: bool) -> Self {
+    fn of<'a>(
+        specs: impl IntoIterator<Item = &'a ParamSpec>,
+        hardware: Hardware,
+        config: &ModelConfig,
+        int8: bool,
+    ) -> Self {
         let mut bytes = Self { trainable: 0, frozen: 0, working: 0 };
         for spec in specs {
             let size = working_format(spec, hardware, config, int8).bytes(spec.elements());
@@ -53,8 +57,8 @@ impl Bytes {
 }
 
 /// Returns the format that the kernels read a parameter in. A frozen parameter is also stored in it.
-fn working_format(spec: &Spec, hardware: Hardware, config: &Config, int8: bool) -> WeightFormat {
-    if int8 && spec.suits_int8(config.layers) {
+fn working_format(spec: &ParamSpec, hardware: Hardware, config: &ModelConfig, int8: bool) -> WeightFormat {
+    if int8 && spec.can_be_int8(config.layers) {
         WeightFormat::Int8
     } else if !spec.trainable && config.stored_in_half && hardware.reads_as_stored() {
         // The checkpoint may be in float16 instead, which has the same size.
@@ -66,8 +70,7 @@ fn working_format(spec: &Spec, hardware: Hardware, config: &Config, int8: bool) 
 
 /// The size of the largest micro-batch, in tokens.
 #[derive(Clone, Copy)]
-// RENAME: MicroBatchSize
-pub struct MicroBatch {
+pub struct MicroBatchSize {
     /// The total number of tokens, in which a shared prefix counts once.
     pub tokens: usize,
     /// The length of the longest sequence.
@@ -77,24 +80,20 @@ pub struct MicroBatch {
 /// The terms of a model's memory on one rank, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
-    pub all: Bytes,
+    pub all: WeightBytes,
     /// The part of `all` that belongs to expert-parallel experts.
-    // RENAME: expert_parallel
-    pub spread: Bytes,
+    pub expert_parallel: WeightBytes,
     /// The weights of the largest block.
-    pub block: Bytes,
+    pub block: WeightBytes,
     /// The weights outside the blocks: the embedding, the final norm and the head.
-    pub outer: Bytes,
+    pub outer: WeightBytes,
     pub cache: CacheCost,
     /// The memory for each token whose routes are kept for route replay.
-    // RENAME: routes_per_token
-    pub routed_token: u64,
+    pub routes_per_token: u64,
     /// The buffers for each sequence of a decode step.
-    // RENAME: decode_per_sequence
-    pub decoding_row: u64,
+    pub decode_per_sequence: u64,
     /// Attention's workspace for each token that prefill finds in the prefix cache.
-    // RENAME: workspace_per_cached_token
-    pub(crate) cached_row: u64,
+    pub(crate) workspace_per_cached_token: u64,
     /// The activations for each token, with a backward pass and without one.
     training_per_token: u64,
     inference_per_token: u64,
@@ -110,17 +109,17 @@ pub struct Footprint {
 
 impl Footprint {
     /// Returns the footprint in float32 on the CPU.
-    pub fn of(config: &Config, options: &Options) -> Result<Self> {
+    pub fn of(config: &ModelConfig, options: &ModelOptions) -> Result<Self> {
         Self::on(Hardware::CPU, config, options)
     }
 
-    pub fn on(hardware: Hardware, config: &Config, options: &Options) -> Result<Self> {
-        let Config { hidden, layers, heads, vocabulary, .. } = *config;
+    pub fn on(hardware: Hardware, config: &ModelConfig, options: &ModelOptions) -> Result<Self> {
+        let ModelConfig { hidden, layers, heads, vocabulary, .. } = *config;
         let element_bytes = hardware.precision.size_in_bytes() as u64;
-        let (decoder, specs) = config.plan(options.head, &options.training)?;
+        let (decoder, specs) = config.build_decoder(options.head, &options.training)?;
 
-        let bytes_where = |is_counted: &dyn Fn(&Spec) -> bool| {
-            Bytes::of(specs.iter().filter(|spec| is_counted(spec)), hardware, config, options.int8)
+        let bytes_where = |is_counted: &dyn Fn(&ParamSpec) -> bool| {
+            WeightBytes::of(specs.iter().filter(|spec| is_counted(spec)), hardware, config, options.int8)
         };
         let mut largest_block = bytes_where(&|spec| spec.unit == 0);
         for layer in 1..layers {
@@ -143,18 +142,18 @@ impl Footprint {
             let workspaces = decoder.blocks.iter().map(|block| workspace_of(block, heads, hardware, backward));
             workspaces.fold(Workspace::default(), Workspace::max)
         };
-        let route_bytes: usize = decoder.routers().map(|router| router.routing.chosen * size_of::<u16>()).sum();
+        let route_bytes: usize = decoder.routers().map(|router| router.routing.top_k * size_of::<u16>()).sum();
         // With a tensor-parallel vocabulary, the all-gather's buffer is one more chunk.
         let logit_chunks = KEPT_CHUNKS + 1 + usize::from(decoder.vocabulary.is_some());
         Ok(Self {
             all: bytes_where(&|_| true),
-            spread: bytes_where(&|spec| spec.split.experts.is_some()),
+            expert_parallel: bytes_where(&|spec| spec.split.experts.is_some()),
             block: largest_block,
             outer: bytes_where(&|spec| spec.unit == layers),
             cache: CacheCost::of(config, hardware),
-            routed_token: if route_bytes > 0 { route_bytes as u64 + ROUTE_ENTRY_BYTES } else { 0 },
-            decoding_row: decode_width as u64 * element_bytes + (heads.size + vocabulary) as u64 * FLOAT_BYTES,
-            cached_row: workspace(false).per_token as u64,
+            routes_per_token: if route_bytes > 0 { route_bytes as u64 + ROUTE_ENTRY_BYTES } else { 0 },
+            decode_per_sequence: decode_width as u64 * element_bytes + (heads.size + vocabulary) as u64 * FLOAT_BYTES,
+            workspace_per_cached_token: workspace(false).per_token as u64,
             training_per_token: training_width as u64 * element_bytes,
             inference_per_token: 2 * widest_block as u64 * element_bytes,
             backward_workspace: workspace(true),
@@ -166,50 +165,46 @@ impl Footprint {
     }
 
     /// Returns the number of a model's parameters, not counting an untied language-model head.
-    pub fn parameters(config: &Config) -> Result<u64> {
-        Ok(Self::of(config, &Options::new(Head::Value, Training::Full))?.all.trainable / FLOAT_BYTES)
+    pub fn parameters(config: &ModelConfig) -> Result<u64> {
+        Ok(Self::of(config, &ModelOptions::new(Head::Value, Training::Full))?.all.trainable / FLOAT_BYTES)
     }
 
     /// Returns the number of weights that each token is multiplied by: the head's and the blocks', without the experts
     /// that the token is not routed to.
-    // RENAME: active_parameters
-    pub fn multiplied(config: &Config) -> Result<u64> {
-        let (decoder, specs) = config.plan(Head::Value, &Training::Full)?;
+    pub fn active_parameters(config: &ModelConfig) -> Result<u64> {
+        let (decoder, specs) = config.build_decoder(Head::Value, &Training::Full)?;
         let block_specs = specs.iter().filter(|spec| spec.unit < config.layers);
         let in_blocks: usize = block_specs.map(|spec| spec.shape.iter().product::<usize>()).sum();
         let mut inactive = 0;
         for layer in moe_layers(&decoder) {
-            inactive += (layer.router.experts - layer.router.routing.chosen) * 3 * layer.width * config.hidden;
+            inactive += (layer.router.experts - layer.router.routing.top_k) * 3 * layer.width * config.hidden;
         }
         Ok((in_blocks - inactive + config.vocabulary * config.hidden) as u64)
     }
 
     /// Returns the working memory of a forward and backward pass over one micro-batch.
-    // RENAME: training_bytes
-    pub fn pass(&self, MicroBatch { tokens, longest }: MicroBatch) -> u64 {
+    pub fn training_bytes(&self, MicroBatchSize { tokens, longest }: MicroBatchSize) -> u64 {
         let logits = (self.logits_per_token * tokens as u64).min(self.max_logits);
         self.training_per_token * tokens as u64 + self.backward_workspace.bytes(tokens, longest) + logits
     }
 
     /// Returns the working memory of a prefill, when the sampler runs up to `sequences` sequences.
-    // RENAME: prefill_bytes
-    pub fn prompt_pass(&self, MicroBatch { tokens, longest }: MicroBatch, sequences: usize) -> u64 {
+    pub fn prefill_bytes(&self, MicroBatchSize { tokens, longest }: MicroBatchSize, sequences: usize) -> u64 {
         let logits = self.logits_per_token * sequences.min(tokens) as u64;
         self.inference_per_token * tokens as u64 + self.forward_workspace.bytes(tokens, longest) + logits
     }
 
     /// Returns the working memory of decode steps of up to `sequences` sequences.
-    // RENAME: decode_bytes
-    pub fn decoding(&self, sequences: usize) -> u64 {
+    pub fn decode_bytes(&self, sequences: usize) -> u64 {
         let splits = self.split_heads.map_or(0, |heads| workspace::split_floats(heads, sequences));
-        self.decoding_row * sequences as u64 + splits as u64 * FLOAT_BYTES
+        self.decode_per_sequence * sequences as u64 + splits as u64 * FLOAT_BYTES
     }
 }
 
 /// Returns the workspace that a block's mixer needs, besides its activations.
 fn workspace_of(block: &Block, heads: Heads, hardware: Hardware, backward: bool) -> Workspace {
     let is_fast =
-        hardware.precision == DType::BF16 && !hardware.replaces_attention && workspace::has_fast_attention(heads);
+        hardware.precision == DType::BF16 && !hardware.uses_reference_attention && workspace::has_fast_attention(heads);
     match &block.mixer.layer {
         Mixer::DeltaNet(DeltaNet { heads, .. }) if hardware.is_gpu() => workspace::delta_rule(*heads, backward),
         Mixer::DeltaNet(DeltaNet { heads, .. }) if backward => {
@@ -224,7 +219,7 @@ fn workspace_of(block: &Block, heads: Heads, hardware: Hardware, backward: bool)
     }
 }
 
-impl Config {
+impl ModelConfig {
     pub fn shape(&self) -> ModelShape {
         let Self { hidden, intermediate, vocabulary, heads, .. } = *self;
         ModelShape { hidden, intermediate, vocabulary, heads }
@@ -237,13 +232,13 @@ fn moe_layers(decoder: &Decoder) -> impl Iterator<Item = &Experts> {
 
 /// Returns the extra activations for each sequence when a GPU decodes with expert parallelism. The step has room for
 /// the pairs of every rank in the group, and for their inputs and float32 sums.
-fn all_gathered_width(decoder: &Decoder, config: &Config, hardware: Hardware) -> usize {
+fn all_gathered_width(decoder: &Decoder, config: &ModelConfig, hardware: Hardware) -> usize {
     if !hardware.is_gpu() {
         return 0;
     }
     let width = |layer: &Experts| {
-        let pairs = layer.router.routing.chosen * (2 * config.hidden + 3 * layer.width);
-        config.division.experts.ranks * (pairs + 3 * config.hidden)
+        let pairs = layer.router.routing.top_k * (2 * config.hidden + 3 * layer.width);
+        config.partition.experts.ranks * (pairs + 3 * config.hidden)
     };
-    moe_layers(decoder).filter(|layer| layer.spread.is_some()).map(width).max().unwrap_or(0)
+    moe_layers(decoder).filter(|layer| layer.expert_partition.is_some()).map(width).max().unwrap_or(0)
 }

@@ -11,20 +11,19 @@ pub struct Hardware {
     /// The GPU's total memory, or `None` for a CPU.
     pub gpu_bytes: Option<u64>,
     /// Whether attention's forward or backward kernel has fallen back to the reference implementation.
-    // RENAME: uses_reference_attention
-    pub replaces_attention: bool,
+    pub uses_reference_attention: bool,
 }
 
 impl Hardware {
     /// The names of the attention operations that run over a packed batch.
     pub const ATTENTION: [&str; 2] = ["attend", "attend_backward"];
-    pub const CPU: Self = Self { precision: DType::F32, gpu_bytes: None, replaces_attention: false };
+    pub const CPU: Self = Self { precision: DType::F32, gpu_bytes: None, uses_reference_attention: false };
 
     pub fn of(kernels: &dyn Kernels) -> Self {
         Self {
             precision: kernels.precision(),
             gpu_bytes: kernels.gpu().map(|gpu| gpu.description().bytes),
-            replaces_attention: Self::ATTENTION.iter().any(|operation| kernels.uses_reference(operation)),
+            uses_reference_attention: Self::ATTENTION.iter().any(|operation| kernels.uses_reference(operation)),
         }
     }
 
@@ -46,8 +45,7 @@ impl Hardware {
 
     /// The batch size that a decode step of `rows` sequences is padded to. Below about a hundred rows, a GPU's step is
     /// bound by reading the weights, so the padding is free.
-    // RENAME: padded_decode_rows
-    pub fn decoding_rows(self, rows: usize) -> usize {
+    pub fn padded_decode_rows(self, rows: usize) -> usize {
         if self.is_gpu() { rows.next_power_of_two().max(8).min(rows.next_multiple_of(128)) } else { rows }
     }
 

@@ -26,36 +26,39 @@ mod ranks;
 mod replica;
 
 pub use arch::builder::{Head, Lora, Training};
-pub use arch::config::Config;
+pub use arch::config::ModelConfig;
 pub use candle_core::DType;
 pub use classifier::{Classifier, ClassifierConfig, ClassifierInput};
 pub use cluster::{Cluster, with_work};
-pub use costs::{Cost, Costs, Messages, Rows};
+pub use costs::{Collectives, CostModel, PassCost, PassSize};
 pub use engine::Engine;
-pub use engine::driver::{Driver, DriverConfig, EngineReport, Finish, FinishedResponse, ResponseUpdate, StopCondition};
+pub use engine::driver::{
+    Driver, DriverConfig, EngineReport, FinishReason, FinishedResponse, ResponseUpdate, StopCondition,
+};
 pub use engine::echo::PromptLogProbs;
-pub use engine::generate::{Completion, GenerateOptions, Stop};
+pub use engine::generate::{Completion, GenerateOptions, StopFn};
 pub use engine::penalties::Penalties;
 pub use engine::request::{
-    Alternatives, Decoding, EngineConfig, Event, Occupancy, Request, RequestId, ResponseId, Workload,
+    Alternatives, DecodingParams, EngineConfig, EngineEvent, EngineRequest, EngineStats, RequestId, ResponseId,
+    Workload,
 };
 pub use engine::size::CacheCost;
 pub use files::adapter::StoredAdapter;
-pub use files::state::Snapshot;
-pub use footprint::{Bytes, Footprint, MicroBatch};
+pub use files::state::WeightSnapshot;
+pub use footprint::{Footprint, MicroBatchSize, WeightBytes};
 pub use hardware::Hardware;
 pub use layers::Flops;
-pub use model::{Model, Options};
+pub use model::{Model, ModelOptions};
 pub use operations::ModelUse;
 pub use optimizer::{AdamW, AdamWConfig};
 pub use params::{ExpertLoad, Gradients, Hold, Parameter};
 pub use pass::distill::{TeacherFeatures, TokenDivergence};
-pub use pass::micro_batch::{Limits, micro_batches, micro_batches_in_units};
+pub use pass::micro_batch::{BatchLimits, micro_batches, micro_batches_in_units};
 pub use pass::outputs::{PolicyPass, ValuePass};
-pub use pass::pack::{OUTPUTS_PER_ROW, Pack, Sequence};
+pub use pass::pack::{OUTPUTS_PER_ROW, PackedBatch, Sequence};
 pub use pass::routes::{RouteTable, SampledRoutes, merge_routes};
 pub use prefix::{PrefixHash, PrefixKey};
 pub use random::{StreamKey, stream};
-pub use ranks::{Division, GroupShape, RankLayout, Ranks, ShardingShape};
-pub use replica::Weights;
+pub use ranks::{GroupShape, ModelPartition, RankLayout, Ranks, ShardingShape};
+pub use replica::ReplicaWeights;
 pub use rlhf_kernels::{Cpu, Divergence, Kernels, SampledToken, Sampling, TokenStats};

@@ -11,17 +11,17 @@ use rlhf_kernels::{Cpu, Kernels, Rope};
 use serde_json::Value;
 
 use crate::arch::builder::{Head, Training};
-use crate::arch::config::Config;
-use crate::files::reader::{Location, TensorReader};
+use crate::arch::config::ModelConfig;
+use crate::files::reader::{StoredTensor, TensorReader};
 use crate::layers::{Decoder, Flops, RopeTable, Runtime};
-use crate::params::form::Form;
+use crate::params::form::StoredForm;
 use crate::params::init::uniform;
-use crate::params::{ExpertLoad, Gradients, Hold, Parameter, Params, Place, Placement, Spec};
+use crate::params::{ExpertLoad, Gradients, Hold, ParamLayout, ParamSpec, Parameter, Params, Placement};
 use crate::random::stream;
 use crate::ranks::Ranks;
 
 pub struct Model {
-    pub(crate) config: Config,
+    pub(crate) config: ModelConfig,
     pub(crate) head: Head,
     pub(crate) training: Training,
     /// Whether to use activation checkpointing.
@@ -29,14 +29,13 @@ pub struct Model {
     pub(crate) decoder: Decoder,
     pub(crate) params: Params,
     /// For each parameter, the forms in which a checkpoint may store it.
-    pub(crate) forms: Vec<Vec<Form>>,
+    pub(crate) forms: Vec<Vec<StoredForm>>,
     /// The checkpoint's tensors that text never uses. An export copies them unchanged.
-    pub(crate) carried: Vec<Location>,
+    pub(crate) carried: Vec<StoredTensor>,
     /// The decoder's RoPE tables, on the device.
     pub(crate) ropes: Vec<Rope>,
     /// The weight of each sequence's MoE load-balancing loss. Backward passes add that loss to the caller's.
-    // RENAME: router_loss_weight
-    pub balancing: f64,
+    pub router_loss_weight: f64,
     /// The last engine's decode runner with its captured graphs, which the next engine reuses. The graphs stay valid
     /// for as long as the weights keep their addresses.
     pub(crate) cached_runner: Mutex<Option<Box<dyn Any + Send>>>,
@@ -44,8 +43,7 @@ pub struct Model {
 }
 
 #[derive(Clone)]
-// RENAME: ModelOptions
-pub struct Options<'a> {
+pub struct ModelOptions<'a> {
     pub head: Head,
     pub training: Training,
     /// Activation checkpointing: save only each block's input, and recompute the block in the backward pass.
@@ -61,7 +59,7 @@ pub struct Options<'a> {
     pub ranks: Ranks,
 }
 
-impl Options<'_> {
+impl ModelOptions<'_> {
     pub fn new(head: Head, training: Training) -> Self {
         Self {
             head,
@@ -79,23 +77,23 @@ impl Options<'_> {
 
 impl Model {
     /// Loads a Hugging Face folder.
-    pub fn load(folder: &Path, options: Options) -> Result<Self> {
+    pub fn load(folder: &Path, options: ModelOptions) -> Result<Self> {
         Self::load_with_progress(folder, options, |_, _| ())
     }
 
     /// `progress` receives the number of tensors that have been read, and their total.
-    pub fn load_with_progress(folder: &Path, options: Options, progress: impl Fn(usize, usize)) -> Result<Self> {
-        let config = Config::read(folder)?;
+    pub fn load_with_progress(folder: &Path, options: ModelOptions, progress: impl Fn(usize, usize)) -> Result<Self> {
+        let config = ModelConfig::read(folder)?;
         let load = || {
             ensure!(
                 !(config.is_classifier() && options.head == Head::Language),
                 "it is a classifier, and has no language-model head; name a causal language model"
             );
             let mut weights = TensorReader::open(folder)?;
-            let carried = weights.set_aside(&config.carried()?);
-            let total = weights.left();
+            let carried = weights.mark_unused(&config.unused_prefixes()?);
+            let total = weights.remaining();
             let model = Self::build(config, &options, |spec, place| {
-                progress(total - weights.left(), total);
+                progress(total - weights.remaining(), total);
                 weights.take_parameter(&spec.name, spec.alias, place, &spec.forms)
             })?;
             let is_tied = model.config.tied && model.head == Head::Language;
@@ -114,31 +112,31 @@ impl Model {
         let mut names = Vec::new();
         for ((parameter, place), forms) in self.params.all.iter().zip(&self.params.places).zip(&self.forms) {
             for form in forms {
-                names.extend(form.tensors(&parameter.name, &place.whole).into_iter().map(|(name, _)| name));
+                names.extend(form.tensors(&parameter.name, &place.full_shape).into_iter().map(|(name, _)| name));
             }
         }
         names.into_iter()
     }
 
     /// A model with random weights, for tests and benchmarks.
-    pub fn random(config: Config, options: Options, seed: u64) -> Result<Self> {
+    pub fn random(config: ModelConfig, options: ModelOptions, seed: u64) -> Result<Self> {
         let mut rng = stream([seed, 0, 0, 0]);
         Self::build(config, &options, |spec, place| {
             let mean = if spec.shape.len() == 1 && spec.name.ends_with("weight") { 1.0 } else { 0.0 };
-            place.part(Sharded::Parameters, (uniform(&spec.shape, &mut rng)? + mean)?).map(Some)
+            place.local_part(Sharded::Parameters, (uniform(&spec.shape, &mut rng)? + mean)?).map(Some)
         })
     }
 
     fn build(
-        config: Config,
-        options: &Options,
-        stored: impl FnMut(&Spec, &Place) -> Result<Option<Tensor>>,
+        config: ModelConfig,
+        options: &ModelOptions,
+        stored: impl FnMut(&ParamSpec, &ParamLayout) -> Result<Option<Tensor>>,
     ) -> Result<Self> {
-        let Options { head, training, recompute, offload, hold, int8, kernels, share, ranks } = options.clone();
-        let config = config.divided(ranks.division())?;
-        let (decoder, mut specs) = config.plan(head, &training)?;
+        let ModelOptions { head, training, recompute, offload, hold, int8, kernels, share, ranks } = options.clone();
+        let config = config.partitioned(ranks.partition())?;
+        let (decoder, mut specs) = config.build_decoder(head, &training)?;
         for spec in &mut specs {
-            spec.is_int8 = int8 && spec.suits_int8(config.layers);
+            spec.is_int8 = int8 && spec.can_be_int8(config.layers);
         }
         let forms = specs.iter().map(|spec| spec.forms.clone()).collect();
         let seed = if let Training::Lora(lora) = &training { lora.seed } else { 0 };
@@ -147,15 +145,21 @@ impl Model {
         let mut params = Params::new(specs, placement, share.map(|other| &other.params), rng, stored)?;
         params.hold = hold;
         if head == Head::Language && !int8 {
-            params.joinable = decoder.blocks.iter().map(|block| block.joinable().collect()).collect();
+            params.fusable = decoder.blocks.iter().map(|block| block.fusable_weights().collect()).collect();
         }
         if share.is_none() {
-            params.join_frozen()?;
+            params.fuse_frozen()?;
         }
         Ok(Self { recompute, forms, ..Self::of(config, head, training, decoder, params)? })
     }
 
-    pub(crate) fn of(config: Config, head: Head, training: Training, decoder: Decoder, params: Params) -> Result<Self> {
+    pub(crate) fn of(
+        config: ModelConfig,
+        head: Head,
+        training: Training,
+        decoder: Decoder,
+        params: Params,
+    ) -> Result<Self> {
         let rope = |RopeTable { frequencies, factor }: &RopeTable| {
             let frequencies = Tensor::new(&frequencies[..], params.kernels.device())?;
             Ok(Rope { frequencies, factor: *factor, head_size: config.heads.size })
@@ -171,20 +175,19 @@ impl Model {
             forms: Vec::new(),
             carried: Vec::new(),
             ropes,
-            balancing: 0.0,
+            router_loss_weight: 0.0,
             cached_runner: Mutex::default(),
             flops: Flops::default(),
         })
     }
 
-    pub fn config(&self) -> &Config {
+    pub fn config(&self) -> &ModelConfig {
         &self.config
     }
 
     /// Sets a field of the `config.json` that will be exported. A token id is also set in `text_config`, if there is
     /// one.
-    // RENAME: set_config_field
-    pub fn set_field(&mut self, name: &str, value: Value) {
+    pub fn set_config_field(&mut self, name: &str, value: Value) {
         if name.ends_with("_token_id")
             && let Some(Value::Object(text_config)) = self.config.json.get_mut("text_config")
         {
@@ -207,17 +210,16 @@ impl Model {
 
     /// Runs `work`, which may make any number of forward passes but must not change the weights. Every rank calls this
     /// together. A rank that finishes early keeps serving its shards and experts to the others.
-    // RENAME: in_lockstep
-    pub fn together<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.params.together(work, &|sums| self.idle_pass(sums))
+    pub fn in_lockstep<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.params.in_lockstep(work, &|sums| self.idle_pass(sums))
     }
 
     /// Like [`in_lockstep`](Self::in_lockstep), but for an engine: the weights of all blocks stay gathered throughout,
     /// unless the plan forbids that.
     pub fn with_weights_held<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let holds = self.params.ranks.plan.gather_for_sampling || !self.params.divides(Sharded::Parameters);
+        let holds = self.params.ranks.plan.gather_for_sampling || !self.params.is_sharded(Sharded::Parameters);
         let _held = self.params.hold_blocks(holds)?;
-        self.together(work)
+        self.in_lockstep(work)
     }
 
     /// Gradient accumulation. Calls `pass` with each index below `passes` to run one micro-batch's backward pass, and
@@ -228,7 +230,7 @@ impl Model {
         mut pass: impl FnMut(usize, &Gradients) -> Result<()>,
     ) -> Result<Gradients> {
         let pass = |at, sums: &Gradients| {
-            sums.balance.borrow_mut().weight = (self.balancing / self.config.routers.max(1) as f64) as f32;
+            sums.balance.borrow_mut().weight = (self.router_loss_weight / self.config.routers.max(1) as f64) as f32;
             pass(at, sums)
         };
         self.params.accumulate(passes, pass, &|sums| self.idle_pass(sums))

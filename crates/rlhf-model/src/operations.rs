@@ -6,8 +6,8 @@ use anyhow::Result;
 use rlhf_kernels::Heads;
 
 use crate::arch::builder::{Head, Training};
-use crate::arch::config::Config;
-use crate::layers::{Attend, Mixer};
+use crate::arch::config::ModelConfig;
+use crate::layers::{CoreAttention, Mixer};
 
 /// What a run does with a model, besides forward passes.
 #[derive(Clone, Copy, Default)]
@@ -40,7 +40,7 @@ const ROUTER: Operations =
 const CONVOLUTION: Operations = Operations { forward: "convolve", backward: "convolve_backward", sampling: "" };
 const DELTA_RULE: Operations = Operations { forward: "delta_rule", backward: "delta_rule_backward", sampling: "" };
 
-fn attention_operations(attend: &Attend) -> Vec<Operations> {
+fn attention_operations(attend: &CoreAttention) -> Vec<Operations> {
     let mut kinds = vec![ATTENTION];
     if attend.rope.is_some() {
         kinds.push(ROTARY);
@@ -54,10 +54,10 @@ fn attention_operations(attend: &Attend) -> Vec<Operations> {
     kinds
 }
 
-impl Config {
+impl ModelConfig {
     /// Returns the operations that the model calls, under the names of [`rlhf_kernels::check::operations`].
     pub fn operations(&self, usage: ModelUse) -> Result<BTreeSet<&'static str>> {
-        let (decoder, _) = self.plan(Head::Value, &Training::Frozen)?;
+        let (decoder, _) = self.build_decoder(Head::Value, &Training::Frozen)?;
         let mut kinds = vec![ALWAYS];
         for block in &decoder.blocks {
             kinds.extend(match &block.mixer.layer {

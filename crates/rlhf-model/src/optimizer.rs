@@ -60,7 +60,7 @@ impl AdamW {
 
     /// Moves a moment to where it is kept between steps.
     fn place(&self, kernels: &dyn Kernels, moment: &Tensor) -> Result<Tensor> {
-        if self.config.offload { kernels.park(moment) } else { kernels.fetch(moment) }
+        if self.config.offload { kernels.offload(moment) } else { kernels.fetch(moment) }
     }
 
     /// Writes each moment unsharded, under its parameter's name.
@@ -107,19 +107,19 @@ impl AdamW {
     /// weights are not (ZeRO stages 1 and 2), each rank updates its shard of the weights, and the shards are then
     /// all-gathered.
     pub fn update(&mut self, model: &mut Model, gradients: &Gradients, learning_rate: f64) -> Result<f64> {
-        model.params.outdate_copies();
+        model.params.invalidate_copies();
         let params = &model.params;
-        if !params.divides(Sharded::Optimizer) || params.divides(Sharded::Parameters) {
+        if !params.is_sharded(Sharded::Optimizer) || params.is_sharded(Sharded::Parameters) {
             return self.step(model.kernels(), &params.all, gradients, learning_rate);
         }
         let mut shards = params.all.clone();
         for (shard, place) in shards.iter_mut().zip(&params.places).filter(|(shard, _)| shard.trainable) {
-            shard.value = place.sharding.part(Sharded::Optimizer, shard.value.clone())?;
+            shard.value = place.sharding.local_part(Sharded::Optimizer, shard.value.clone())?;
         }
         let norm = self.step(model.kernels(), &shards, gradients, learning_rate)?;
         for ((parameter, place), shard) in params.trainable_places().zip(shards.iter().filter(|shard| shard.trainable))
         {
-            if place.sharding.divides(Sharded::Optimizer) {
+            if place.sharding.is_sharded(Sharded::Optimizer) {
                 let slice = assemble(place.sharding.shards.all_gather(&shard.value)?, &place.shape)?;
                 model.kernels().assign(&parameter.value, &slice)?;
             }

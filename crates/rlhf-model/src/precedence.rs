@@ -9,7 +9,7 @@ use std::sync::{Condvar, Mutex, PoisonError};
 static HOLDERS: Mutex<usize> = Mutex::new(0);
 static RELEASED: Condvar = Condvar::new();
 
-/// A guard that makes [`give_way`] wait for as long as it exists.
+/// A guard that makes [`yield_to_sampler`] wait for as long as it exists.
 pub(crate) struct Precedence(());
 
 impl Precedence {
@@ -27,7 +27,6 @@ impl Drop for Precedence {
 }
 
 /// Blocks until no engine has priority.
-// RENAME: yield_to_sampler
-pub(crate) fn give_way() {
+pub(crate) fn yield_to_sampler() {
     drop(RELEASED.wait_while(HOLDERS.lock().unwrap_or_else(PoisonError::into_inner), |holders| *holders > 0));
 }

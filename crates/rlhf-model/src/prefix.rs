@@ -7,7 +7,7 @@
 
 use std::cmp::Ordering;
 
-use rlhf_kernels::PAGE;
+use rlhf_kernels::PAGE_SIZE;
 
 /// Everything that determines the activations of the start of a sequence.
 ///
@@ -61,7 +61,7 @@ impl<'a> PrefixKey<'a> {
     /// The key of each KV cache page that the tokens occupy. The last page may be partly filled.
     pub(crate) fn pages(self) -> impl Iterator<Item = PageKey> {
         let mut tokens = self.tokens();
-        let page_count = self.token_count().div_ceil(PAGE);
+        let page_count = self.token_count().div_ceil(PAGE_SIZE);
         (0..page_count).map(move |_| PageKey(std::array::from_fn(|_| tokens.next().unwrap_or(PageKey::PADDING))))
     }
 
@@ -112,14 +112,14 @@ impl PrefixKeyBuf {
 
 /// The part of a [`PrefixKey`] that falls in one KV cache page. Pages with a common prefix are neighbours when sorted.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct PageKey([u32; PAGE]);
+pub(crate) struct PageKey([u32; PAGE_SIZE]);
 
 impl PageKey {
     /// Fills the rest of a partly filled page. No vocabulary has this id.
     const PADDING: u32 = u32::MAX;
 
     pub fn is_full(&self) -> bool {
-        self.0[PAGE - 1] != Self::PADDING
+        self.0[PAGE_SIZE - 1] != Self::PADDING
     }
 
     /// The number of leading tokens that the two pages have in common.

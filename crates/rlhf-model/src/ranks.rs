@@ -7,7 +7,7 @@
 use anyhow::Result;
 use candle_core::Device;
 use rlhf_core::{Plan, Sharded};
-use rlhf_dist::Group;
+use rlhf_dist::ProcessGroup;
 
 use crate::params::shard::Sharding;
 
@@ -31,9 +31,9 @@ impl GroupShape {
     }
 
     /// Creates this rank's group. It is collective over `world`.
-    fn create(self, world: Group) -> Result<Group> {
+    fn create(self, world: ProcessGroup) -> Result<ProcessGroup> {
         match self.size() {
-            1 => Ok(Group::default()),
+            1 => Ok(ProcessGroup::default()),
             size if size == world.size() => Ok(world),
             _ => world.split(self.color(world.rank())),
         }
@@ -117,33 +117,30 @@ impl RankLayout {
 #[derive(Clone, Copy, Default)]
 pub struct Ranks {
     pub plan: Plan,
-    pub world: Group,
+    pub world: ProcessGroup,
     /// The tensor-parallel group. Its ranks sample together.
-    pub tensor: Group,
+    pub tensor: ProcessGroup,
     /// The data-parallel group for sampling: one rank from each tensor-parallel group.
-    // RENAME: data_parallel
-    pub column: Group,
+    pub data_parallel: ProcessGroup,
     /// The sequence-parallel group. Its ranks and their tensor-parallel groups make up one *worker*.
-    pub sequence: Group,
+    pub sequence: ProcessGroup,
     /// The data-parallel group for training: one rank from each worker.
-    pub workers: Group,
+    pub workers: ProcessGroup,
     /// The expert-parallel group.
-    pub(crate) experts: Group,
+    pub(crate) experts: ProcessGroup,
     /// The ranks that have different data but may need each other's shards or experts in every forward pass.
-    pub(crate) lockstep: Group,
+    pub(crate) lockstep: ProcessGroup,
     /// How experts are sharded under expert parallelism.
-    // RENAME: expert_sharding
-    pub(crate) of_experts: Sharding,
+    pub(crate) expert_sharding: Sharding,
     /// How all other parameters are sharded.
-    // RENAME: dense_sharding
-    pub(crate) dense: Sharding,
+    pub(crate) dense_sharding: Sharding,
 }
 
 impl Ranks {
     /// Creates the process groups. It is collective over `world`.
-    pub fn new(world: Group, plan: Plan, device: &Device) -> Result<Self> {
+    pub fn new(world: ProcessGroup, plan: Plan, device: &Device) -> Result<Self> {
         let layout = RankLayout { plan, world_size: world.size() };
-        let device_group = |shape: GroupShape| shape.create(world)?.on(device);
+        let device_group = |shape: GroupShape| shape.create(world)?.with_device(device);
         let sharding = |shape: ShardingShape| {
             anyhow::Ok(Sharding {
                 sharded: plan.sharded,
@@ -156,51 +153,49 @@ impl Ranks {
             plan,
             world,
             tensor: device_group(layout.tensor())?,
-            column: layout.data_parallel().create(world)?,
+            data_parallel: layout.data_parallel().create(world)?,
             sequence: device_group(layout.sequence())?,
             workers: layout.workers().create(world)?,
             experts: device_group(layout.experts())?,
             lockstep: layout.lockstep().create(world)?,
-            of_experts: if plan.expert_ranks > 1 { sharding(layout.expert_sharding())? } else { dense },
-            dense,
+            expert_sharding: if plan.expert_ranks > 1 { sharding(layout.expert_sharding())? } else { dense },
+            dense_sharding: dense,
         })
     }
 
     /// The partition of a model that this rank computes with.
-    // RENAME: partition
-    pub fn division(&self) -> Division {
-        Division {
-            tensor: Share { rank: self.tensor.rank(), ranks: self.tensor.size() },
-            experts: Share { rank: self.experts.rank(), ranks: self.experts.size() },
+    pub fn partition(&self) -> ModelPartition {
+        ModelPartition {
+            tensor: GroupRank { rank: self.tensor.rank(), ranks: self.tensor.size() },
+            experts: GroupRank { rank: self.experts.rank(), ranks: self.experts.size() },
         }
     }
 }
 
 /// Identifies a rank's partition of a model under tensor and expert parallelism.
 #[derive(Clone, Copy, Debug, PartialEq)]
-// RENAME: ModelPartition
-pub struct Division {
-    pub(crate) tensor: Share,
-    pub(crate) experts: Share,
+pub struct ModelPartition {
+    pub(crate) tensor: GroupRank,
+    pub(crate) experts: GroupRank,
 }
 
 /// A rank's index in a process group, and the size of that group.
 #[derive(Clone, Copy, Debug, PartialEq)]
-// RENAME: GroupRank
-pub(crate) struct Share {
+pub(crate) struct GroupRank {
     pub rank: usize,
     pub ranks: usize,
 }
 
-impl Division {
+impl ModelPartition {
     /// The whole model on one rank.
-    pub(crate) const WHOLE: Self = Self { tensor: Share { rank: 0, ranks: 1 }, experts: Share { rank: 0, ranks: 1 } };
+    pub(crate) const WHOLE: Self =
+        Self { tensor: GroupRank { rank: 0, ranks: 1 }, experts: GroupRank { rank: 0, ranks: 1 } };
 
     /// The partition of rank 0, which is at least as large as any other.
     pub fn first(plan: &Plan) -> Self {
         Self {
-            tensor: Share { rank: 0, ranks: plan.tensor_ranks },
-            experts: Share { rank: 0, ranks: plan.expert_ranks },
+            tensor: GroupRank { rank: 0, ranks: plan.tensor_ranks },
+            experts: GroupRank { rank: 0, ranks: plan.expert_ranks },
         }
     }
 }

@@ -12,23 +12,24 @@ use rlhf_kernels::Kernels;
 use crate::cluster::Cluster;
 use crate::model::Model;
 use crate::params::shard::assemble;
-use crate::params::{Parameter, Params, Place};
+use crate::params::{ParamLayout, Parameter, Params};
 
 /// A snapshot of a model's trainable weights, in the layout of a replica. Frozen parameters are `None`.
-// RENAME: ReplicaWeights
-pub struct Weights(Vec<Option<Tensor>>);
+pub struct ReplicaWeights(Vec<Option<Tensor>>);
 
 impl Model {
     /// Creates a replica on `cluster`. It cannot sample until it has been given [`ReplicaWeights`].
     pub fn replica(&self, cluster: &Cluster) -> Result<Self> {
-        let (decoder, _) = self.config.plan(self.head, &self.training)?;
+        let (decoder, _) = self.config.build_decoder(self.head, &self.training)?;
         let kernels = &*cluster.kernels;
-        let place_of = |original: &Place| Place::new(original.whole.clone(), original.split.clone(), &cluster.ranks);
+        let place_of = |original: &ParamLayout| {
+            ParamLayout::new(original.full_shape.clone(), original.split.clone(), &cluster.ranks)
+        };
         let places = Vec::from_iter(self.params.places.iter().map(place_of));
         let mut all = Vec::new();
         for (index, original) in self.params.all.iter().enumerate() {
-            let shape = places[index].held_shape(Sharded::Parameters);
-            let allocate = || Tensor::zeros(shape, self.params.working_type(index), kernels.device());
+            let shape = places[index].local_shape(Sharded::Parameters);
+            let allocate = || Tensor::zeros(shape, self.params.working_dtype(index), kernels.device());
             let value = if original.trainable {
                 allocate()?
             } else if kernels.gpu().is_some() {
@@ -45,27 +46,26 @@ impl Model {
         }
         let mut params = self.params.replica(all, places, cluster.kernels.clone(), cluster.ranks);
         if kernels.gpu().is_some() {
-            params.joinable = self.params.joinable.clone();
-            params.join_frozen()?;
+            params.fusable = self.params.fusable.clone();
+            params.fuse_frozen()?;
         }
         Self::of(self.config.clone(), self.head, self.training.clone(), decoder, params)
     }
 
     /// Takes a snapshot of the trainable weights for a replica. Every rank calls this together.
-    // RENAME: replica_weights
-    pub fn weights(&self) -> Result<Weights> {
+    pub fn replica_weights(&self) -> Result<ReplicaWeights> {
         let mut weights = Vec::new();
         for (index, parameter) in self.params.all.iter().enumerate() {
             weights.push(if parameter.trainable { Some(snapshot(&self.params, index)?) } else { None });
         }
         // The replica will read the snapshot on another stream.
         synchronize(self.kernels())?;
-        Ok(Weights(weights))
+        Ok(ReplicaWeights(weights))
     }
 
     /// Copies a snapshot into this replica. The copy is in place, so that captured graphs stay valid. The snapshot may
     /// be dropped as soon as this returns.
-    pub fn set_weights(&self, Weights(weights): &Weights) -> Result<()> {
+    pub fn set_weights(&self, ReplicaWeights(weights): &ReplicaWeights) -> Result<()> {
         for (parameter, new) in self.params.all.iter().zip(weights) {
             if let Some(new) = new {
                 copy(self.kernels(), &parameter.value, new)?;
@@ -79,8 +79,8 @@ impl Model {
 fn snapshot(params: &Params, index: usize) -> Result<Tensor> {
     let kernels = &*params.kernels;
     let place = &params.places[index];
-    let local = kernels.convert(&kernels.fetch(&params.all[index].value)?, params.working_type(index))?;
-    if kernels.gpu().is_some() && place.sharding.divides(Sharded::Parameters) {
+    let local = kernels.convert(&kernels.fetch(&params.all[index].value)?, params.working_dtype(index))?;
+    if kernels.gpu().is_some() && place.sharding.is_sharded(Sharded::Parameters) {
         return assemble(place.sharding.shards.all_gather(&local)?, &place.shape);
     }
     Ok(local)

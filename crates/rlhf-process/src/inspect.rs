@@ -24,8 +24,7 @@ pub fn descendants(root: u32) -> Vec<Pid> {
 }
 
 /// Returns the path of a process's executable, with symbolic links resolved.
-// RENAME: executable_of
-pub fn program_of(pid: u32) -> Option<PathBuf> {
+pub fn executable_of(pid: u32) -> Option<PathBuf> {
     let mut system = System::new().ok()?;
     let pid = sysinfo::Pid::from_u32(pid);
     let fields = ProcessRefreshKind::nothing().without_tasks().with_exe(UpdateKind::Always);
@@ -34,8 +33,7 @@ pub fn program_of(pid: u32) -> Option<PathBuf> {
 }
 
 /// Returns the path of this process's executable, with symbolic links resolved.
-// RENAME: current_executable
-pub fn own_program() -> std::io::Result<PathBuf> {
+pub fn current_executable() -> std::io::Result<PathBuf> {
     // Only Linux resolves the links by itself. If the file has since been replaced, its path is returned unresolved.
     let path = std::env::current_exe()?;
     Ok(path.canonicalize().unwrap_or(path))

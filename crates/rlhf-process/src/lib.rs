@@ -4,4 +4,4 @@
 mod inspect;
 pub mod python;
 
-pub use inspect::{descendants, own_program, program_of};
+pub use inspect::{current_executable, descendants, executable_of};

@@ -13,8 +13,7 @@ use crate::outcomes::{Outcomes, RewardOutput};
 
 const TOKEN_VARIABLE: &str = "RLHF_REWARD_TOKEN";
 
-// RENAME: RewardEndpoint
-pub struct Endpoint {
+pub struct RewardEndpoint {
     client: JsonClient,
     /// The number of responses in one request.
     batch_size: usize,
@@ -22,7 +21,7 @@ pub struct Endpoint {
     workers: usize,
 }
 
-impl Endpoint {
+impl RewardEndpoint {
     /// Returns `None` if `reward.http.url` is not set.
     pub fn new(settings: &Settings, workers: usize) -> Result<Option<Self>> {
         let http = &settings.reward.http;
@@ -59,7 +58,7 @@ fn request_item(episode: &Episode) -> Value {
     item
 }
 
-impl fmt::Display for Endpoint {
+impl fmt::Display for RewardEndpoint {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}, with up to {} responses in each request", self.client.url, self.batch_size)
     }

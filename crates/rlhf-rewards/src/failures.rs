@@ -16,8 +16,7 @@ pub(crate) type Failures = BTreeMap<usize, String>;
 
 /// The responses over which `reward.max_failed` is counted: those of a training step, a validation or `rlhf rollout`.
 /// The last two are scored in several batches.
-// RENAME: ScoringRound
-pub struct Round {
+pub struct ScoringRound {
     /// The number of training steps that the policy had taken when it sampled the responses.
     pub(crate) policy_steps: usize,
     /// The number of failures in the batches so far.
@@ -41,11 +40,11 @@ enum OnFailure {
 /// Whether a training step would stop if `failed` of its `responses` had to be dropped. `max_failed` is the fraction
 /// that `reward.max_failed` allows.
 pub fn too_many_failures(failed: usize, responses: usize, max_failed: f64) -> bool {
-    let round = Round { policy_steps: 0, failed: 0, responses, max_failed, on_failure: OnFailure::Drop };
+    let round = ScoringRound { policy_steps: 0, failed: 0, responses, max_failed, on_failure: OnFailure::Drop };
     failed > round.remaining_failures(responses)
 }
 
-impl Round {
+impl ScoringRound {
     pub fn training(settings: &Reward, policy_steps: usize, responses: usize) -> Self {
         let on_failure = settings.failure_score.map_or(OnFailure::Drop, OnFailure::UseScore);
         Self { policy_steps, failed: 0, responses, max_failed: settings.max_failed, on_failure }

@@ -19,11 +19,11 @@ mod scoring;
 mod shaping;
 mod transcript;
 
-pub use endpoint::Endpoint;
-pub use failures::{Round, too_many_failures};
-pub use function::{Function, locate_function, split_function_spec};
+pub use endpoint::RewardEndpoint;
+pub use failures::{ScoringRound, too_many_failures};
+pub use function::{PythonReward, locate_function, split_function_spec};
 pub use judge::Judge;
-pub use plugin::Native;
-pub use reward_model::Learned;
+pub use plugin::PluginReward;
+pub use reward_model::ClassifierReward;
 pub use rewards::Rewards;
 pub use scorer::Scorer;

@@ -6,14 +6,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rlhf_core::{Needs, Response};
 use rlhf_data::{Episode, Row, Tokenizer, data_source};
-use rlhf_host::{Hung, Instance, Kind, Origin, Registry, Score};
+use rlhf_host::{Instance, Kind, PluginOrigin, PluginScore, PluginTimeout, Registry};
 use rlhf_settings::Settings;
 use rlhf_track::console;
 
 use crate::outcomes::{ANSWER_KEY, Outcomes, RewardOutput};
 
-// RENAME: PluginReward
-pub struct Native {
+pub struct PluginReward {
     pub(crate) instances: Vec<Instance>,
     /// The index into `instances` for each data source. It is `None` if one named plugin scores every row.
     instance_by_source: Option<HashMap<String, usize>>,
@@ -21,7 +20,7 @@ pub struct Native {
     timeout_seconds: f64,
 }
 
-impl Native {
+impl PluginReward {
     /// Creates a reward that picks each row's plugin by its `data_source`.
     pub fn by_source(settings: &Settings) -> Self {
         Self {
@@ -50,8 +49,7 @@ impl Native {
     }
 
     /// Starts the plugin for a row if necessary, and checks that the plugin can use the row's ground truth.
-    // RENAME: register_row
-    pub fn admit(&mut self, row: &Row, registry: &Registry) -> Result<()> {
+    pub fn register_row(&mut self, row: &Row, registry: &Registry) -> Result<()> {
         let source = data_source(row);
         if let Some(indices) = &mut self.instance_by_source
             && !indices.contains_key(source)
@@ -59,7 +57,7 @@ impl Native {
             let descriptor = registry.reward_for(source).with_context(|| no_reward_message(row, registry))?;
             indices.insert(source.into(), self.instances.len());
             let mut instance = Instance::create(descriptor, &[])?;
-            instance.limit_calls(Duration::from_secs_f64(self.timeout_seconds), "reward.timeout")?;
+            instance.set_timeout(Duration::from_secs_f64(self.timeout_seconds), "reward.timeout")?;
             self.instances.push(instance);
         }
         let index = self.instance_index(row);
@@ -89,13 +87,13 @@ impl Native {
             let instance_index = self.instance_index(row);
             let instance = &mut self.instances[instance_index];
             // Built-in rules read only what the policy wrote, and not the results of its tools.
-            let is_built_in = !matches!(instance.descriptor().origin, Origin::File { .. });
-            let policy_text = if is_built_in { Some(episode.own_text(tokenizer)?) } else { None };
+            let is_built_in = !matches!(instance.descriptor().origin, PluginOrigin::File { .. });
+            let policy_text = if is_built_in { Some(episode.generated_text(tokenizer)?) } else { None };
             let text = policy_text.as_deref().unwrap_or(&episode.text);
             let max_length = self.max_response_length;
             match with_plugin_response(episode, text, tokenizer, max_length, |response| instance.score(response)) {
                 // A plugin runs in this process, so one that hangs cannot be restarted.
-                Err(error) if error.is::<Hung>() => return Err(error.context(row.origin.to_string())),
+                Err(error) if error.is::<PluginTimeout>() => return Err(error.context(row.origin.to_string())),
                 outcome => outcomes.record(index, outcome.map(reward_output)),
             }
         }
@@ -113,7 +111,7 @@ fn no_reward_message(row: &Row, registry: &Registry) -> String {
     format!("{cause}; name a reward with --plugin (there are {}), or with reward.function.path", names.join(", "))
 }
 
-fn reward_output(score: Score) -> RewardOutput {
+fn reward_output(score: PluginScore) -> RewardOutput {
     let mut output = RewardOutput { score: score.score, ..RewardOutput::default() };
     for (name, value) in score.details.iter() {
         if name != ANSWER_KEY {

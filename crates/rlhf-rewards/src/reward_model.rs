@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use rlhf_data::{ChatOptions, Episode, NamedModel, TemplateInputs, Tokenizer, flattened};
-use rlhf_dist::{Group, interrupt};
-use rlhf_model::{Classifier, ClassifierConfig, ClassifierInput, Cluster, Limits, StoredAdapter};
+use rlhf_data::{ChatOptions, Episode, NamedModel, TemplateInputs, Tokenizer, content_text};
+use rlhf_dist::{ProcessGroup, interrupt};
+use rlhf_model::{BatchLimits, Classifier, ClassifierConfig, ClassifierInput, Cluster, StoredAdapter};
 use rlhf_settings::{RewardInput, Settings};
 use rlhf_track::console;
 use serde_json::{Map, Value, json};
@@ -17,8 +17,7 @@ use crate::transcript::prompt_message_count;
 /// How many responses are scored between two updates of the progress bar and checks for an interrupt.
 const CHUNK_SIZE: usize = 256;
 
-// RENAME: ClassifierReward
-pub struct Learned {
+pub struct ClassifierReward {
     pub files: NamedModel,
     /// A LoRA adapter for those weights, which also holds the classification head.
     pub adapter: Option<StoredAdapter>,
@@ -28,7 +27,7 @@ pub struct Learned {
     /// The index of the logit that is the score.
     label: usize,
     returns_probability: bool,
-    limits: Limits,
+    limits: BatchLimits,
     cluster: Arc<Cluster>,
     /// The model is loaded on first use, so that a dry run loads no weights.
     model: Option<Classifier>,
@@ -36,12 +35,12 @@ pub struct Learned {
     truncated_count: usize,
 }
 
-impl Learned {
+impl ClassifierReward {
     pub fn new(
         files: NamedModel,
         adapter: Option<StoredAdapter>,
         settings: &Settings,
-        limits: Limits,
+        limits: BatchLimits,
         cluster: Arc<Cluster>,
     ) -> Result<Self> {
         let model_settings = &settings.reward.model;
@@ -51,11 +50,11 @@ impl Learned {
         let adapter_folder = adapter.as_ref().map(|adapter| &*adapter.folder);
         let mut tokenizer = Tokenizer::load_adapted(files.folder(), adapter_folder, options)?;
         if let Some(time) = settings.data.template_time {
-            tokenizer.set_clock(time);
+            tokenizer.pin_template_time(time);
         }
-        tokenizer.require_room(config.vocabulary, path)?;
+        tokenizer.require_fits_embedding(config.vocabulary, path)?;
         ensure!(config.context > 8, "the reward model {path} has a context of only {} tokens", config.context);
-        tokenizer.cut_to(config.context)?;
+        tokenizer.set_left_truncation(config.context)?;
 
         let Some(label) = find_label(&config.labels, model_settings.label.as_deref()) else {
             let labels = config.labels.join(", ");
@@ -85,8 +84,8 @@ impl Learned {
 
     /// Returns the ranks among which the responses are divided, or `None` for all ranks. A decoder may be
     /// tensor-parallel, and the ranks of a tensor-parallel group must score the same responses.
-    pub(crate) fn data_parallel_group(&self) -> Option<Group> {
-        self.config.decoder().is_some().then_some(self.cluster.ranks.column)
+    pub(crate) fn data_parallel_group(&self) -> Option<ProcessGroup> {
+        self.config.decoder().is_some().then_some(self.cluster.ranks.data_parallel)
     }
 
     /// Every rank must call this, even one that has no episodes.
@@ -144,7 +143,7 @@ impl Learned {
         let response = episode.text.as_str();
         let (messages, prompt_count) = chat_messages(episode, policy_tokenizer)?;
         let prompt_texts =
-            Vec::from_iter(messages[..prompt_count].iter().map(|message| flattened(&message["content"])));
+            Vec::from_iter(messages[..prompt_count].iter().map(|message| content_text(&message["content"])));
         let prompt = prompt_texts.join("\n");
         let is_trained_by_rlhf = self.config.trained_on.is_some();
         let is_templated = self.input == RewardInput::Chat && self.tokenizer.has_template();
@@ -237,7 +236,7 @@ fn chat_messages(episode: &Episode, policy_tokenizer: &Tokenizer) -> Result<(Vec
     Ok((messages, prompt_count))
 }
 
-impl fmt::Display for Learned {
+impl fmt::Display for ClassifierReward {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let measure = if self.returns_probability { "probability" } else { "logit" };
         let label = console::one_line(&self.config.labels[self.label], 100);

@@ -4,18 +4,18 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use rlhf_data::Row;
-use rlhf_dist::Group;
+use rlhf_dist::ProcessGroup;
 use rlhf_host::{Instance, Registry, suggestion};
 use rlhf_settings::Reward;
 
-use crate::function::Function;
-use crate::plugin::Native;
-use crate::reward_model::Learned;
+use crate::function::PythonReward;
+use crate::plugin::PluginReward;
+use crate::reward_model::ClassifierReward;
 use crate::scorer::Scorer;
 
 pub struct Rewards {
     /// The ranks that share the work of scoring.
-    pub(crate) world: Group,
+    pub(crate) world: ProcessGroup,
     pub(crate) terms: Vec<RewardTerm>,
     pub shapers: Vec<Instance>,
 }
@@ -29,7 +29,7 @@ pub(crate) struct RewardTerm {
 }
 
 impl Rewards {
-    pub fn new(world: Group) -> Self {
+    pub fn new(world: ProcessGroup) -> Self {
         Self { world, terms: Vec::new(), shapers: Vec::new() }
     }
 
@@ -45,8 +45,7 @@ impl Rewards {
     }
 
     /// Applies `reward.weights`.
-    // RENAME: set_weights
-    pub fn weigh(&mut self, settings: &Reward) -> Result<()> {
+    pub fn set_weights(&mut self, settings: &Reward) -> Result<()> {
         let names: Vec<String> = self.terms.iter().map(|term| term.name.clone()).collect();
         for (name, weight) in &settings.weights {
             let Some(term) = self.terms.iter_mut().find(|term| term.name == *name) else {
@@ -66,8 +65,7 @@ impl Rewards {
     }
 
     /// Shows the rewards every row that they will have to score, and checks that they can.
-    // RENAME: register_rows
-    pub fn admit(&mut self, rows: impl Iterator<Item = Result<Row>>, registry: &Registry) -> Result<()> {
+    pub fn register_rows(&mut self, rows: impl Iterator<Item = Result<Row>>, registry: &Registry) -> Result<()> {
         let has_plugins = plugin_rewards(&mut self.terms).next().is_some();
         if has_plugins || self.functions().any(|function| function.reads_columns()) {
             for row in rows {
@@ -76,14 +74,14 @@ impl Rewards {
                     function.register_row(&row);
                 }
                 for reward in plugin_rewards(&mut self.terms) {
-                    reward.admit(&row, registry).with_context(|| row.origin.to_string())?;
+                    reward.register_row(&row, registry).with_context(|| row.origin.to_string())?;
                 }
             }
         }
         self.functions().try_for_each(|function| function.check_columns())
     }
 
-    pub fn functions(&mut self) -> impl Iterator<Item = &mut Function> {
+    pub fn functions(&mut self) -> impl Iterator<Item = &mut PythonReward> {
         self.terms.iter_mut().filter_map(|term| match &mut term.scorer {
             Scorer::Function(function) => Some(function),
             _ => None,
@@ -98,10 +96,9 @@ impl Rewards {
         rewards.chain(shapers)
     }
 
-    // RENAME: reward_model
-    pub fn learned(&self) -> Option<&Learned> {
+    pub fn reward_model(&self) -> Option<&ClassifierReward> {
         self.terms.iter().find_map(|term| match &term.scorer {
-            Scorer::Learned(model) => Some(&**model),
+            Scorer::Model(model) => Some(&**model),
             _ => None,
         })
     }
@@ -144,9 +141,9 @@ impl Rewards {
         let mut lines = Vec::new();
         for RewardTerm { name, scorer, .. } in &self.terms {
             match scorer {
-                Scorer::Native(_) | Scorer::Task => {}
+                Scorer::Plugin(_) | Scorer::Task => {}
                 Scorer::Function(function) => lines.push(format!("reward {name}: {function}")),
-                Scorer::Learned(model) => lines.push(format!("reward {name}: {model}")),
+                Scorer::Model(model) => lines.push(format!("reward {name}: {model}")),
                 Scorer::Endpoint(endpoint) => lines.push(format!("reward {name}: {endpoint}")),
                 Scorer::Judge(judge) => lines.push(format!("reward {name}: {judge}")),
             }
@@ -173,9 +170,9 @@ fn module_label(file: &Path) -> String {
     }
 }
 
-fn plugin_rewards(terms: &mut [RewardTerm]) -> impl Iterator<Item = &mut Native> {
+fn plugin_rewards(terms: &mut [RewardTerm]) -> impl Iterator<Item = &mut PluginReward> {
     terms.iter_mut().filter_map(|term| match &mut term.scorer {
-        Scorer::Native(reward) => Some(reward),
+        Scorer::Plugin(reward) => Some(reward),
         _ => None,
     })
 }

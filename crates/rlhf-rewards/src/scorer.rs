@@ -1,30 +1,28 @@
 //! The kinds of reward, and how the work of one reward is divided among the ranks.
 
 use anyhow::{Result, bail};
-use rlhf_data::{Episode, Tokenizer, group_numbers};
-use rlhf_dist::Group;
+use rlhf_data::{Episode, Tokenizer, dense_group_ids};
+use rlhf_dist::ProcessGroup;
 
-use crate::endpoint::Endpoint;
-use crate::function::Function;
+use crate::endpoint::RewardEndpoint;
+use crate::function::PythonReward;
 use crate::judge::Judge;
 use crate::outcomes::{Outcomes, RewardOutput};
-use crate::plugin::Native;
-use crate::reward_model::Learned;
+use crate::plugin::PluginReward;
+use crate::reward_model::ClassifierReward;
 
 pub enum Scorer {
-    // RENAME: Plugin
-    Native(Native),
-    Function(Function),
-    // RENAME: Model
-    Learned(Box<Learned>),
-    Endpoint(Endpoint),
+    Plugin(PluginReward),
+    Function(PythonReward),
+    Model(Box<ClassifierReward>),
+    Endpoint(RewardEndpoint),
     Judge(Judge),
     /// The score that the agent or the environment gave while the episode ran.
     Task,
 }
 
 pub(crate) struct ScoringContext<'a> {
-    pub world: Group,
+    pub world: ProcessGroup,
     pub tokenizer: &'a Tokenizer,
     /// The number of training steps that the policy had taken when it sampled the batch.
     pub policy_steps: usize,
@@ -48,7 +46,7 @@ impl Scorer {
     /// Returns how many ranks may run this scorer.
     fn max_ranks(&mut self) -> Result<usize> {
         match self {
-            Self::Native(reward) => {
+            Self::Plugin(reward) => {
                 // Only the first rank's state is checkpointed, so a plugin with state must see every response there.
                 let has_state = reward.has_state()?;
                 Ok(if has_state { 1 } else { usize::MAX })
@@ -68,13 +66,13 @@ impl Scorer {
         context: &ScoringContext,
     ) -> Result<Vec<IndexedOutcome>> {
         let group = match self {
-            Self::Learned(model) => model.data_parallel_group().unwrap_or(context.world),
+            Self::Model(model) => model.data_parallel_group().unwrap_or(context.world),
             _ => context.world,
         };
-        let rank_count = group.lead(|| self.max_ranks())?.min(group.size());
+        let rank_count = group.broadcast_from_leader(|| self.max_ranks())?.min(group.size());
         if matches!(self, Self::Judge(judge) if judge.compares_groups) {
             // All responses to a prompt go to the same rank.
-            let prompt_numbers = group_numbers(batch);
+            let prompt_numbers = dense_group_ids(batch);
             indices.retain(|&index| prompt_numbers[index] as usize % rank_count == group.rank());
         } else {
             indices.retain(|&index| index % rank_count == group.rank());
@@ -84,15 +82,15 @@ impl Scorer {
         let outcomes = Outcomes::new(episodes.len(), context.max_failures);
         let tokenizer = context.tokenizer;
         match self {
-            Self::Native(reward) => {
+            Self::Plugin(reward) => {
                 // If a plugin hangs on one rank, every rank must fail, because saving a checkpoint needs them all.
                 let failure = reward.score(&episodes, tokenizer, &outcomes).err().map(|error| format!("{error:#}"));
-                if let Some(failure) = group.exchange(failure)?.into_iter().flatten().next() {
+                if let Some(failure) = group.all_gather_object(failure)?.into_iter().flatten().next() {
                     bail!(failure);
                 }
             }
             Self::Function(function) => function.score(&episodes, context.policy_steps, tokenizer, &outcomes)?,
-            Self::Learned(model) => model.score(&episodes, tokenizer, &outcomes)?,
+            Self::Model(model) => model.score(&episodes, tokenizer, &outcomes)?,
             Self::Endpoint(endpoint) => endpoint.score(&episodes, &outcomes)?,
             Self::Judge(judge) => judge.score(&episodes, rank_count, tokenizer, &outcomes)?,
             Self::Task => {
@@ -109,7 +107,7 @@ impl Scorer {
                 local.push((index, outcome.map_err(|error| format!("{error:#}"))));
             }
         }
-        let mut gathered: Vec<IndexedOutcome> = group.exchange(local)?.into_iter().flatten().collect();
+        let mut gathered: Vec<IndexedOutcome> = group.all_gather_object(local)?.into_iter().flatten().collect();
         gathered.sort_by_key(|(index, _)| *index);
         Ok(gathered)
     }

@@ -7,7 +7,7 @@ use rlhf_data::{Conversation, Episode, Tokenizer};
 use rlhf_track::Metrics;
 use rlhf_track::statistics::mean;
 
-use crate::failures::{Failures, Round};
+use crate::failures::{Failures, ScoringRound};
 use crate::outcomes::RewardOutput;
 use crate::rewards::{RewardTerm, Rewards};
 use crate::scorer::{Scorer, ScoringContext};
@@ -22,7 +22,12 @@ type MetricValues = BTreeMap<String, Vec<f64>>;
 impl Rewards {
     /// Scores one batch of `round`, which decides what happens to the episodes whose reward fails. A stored reward is
     /// used unchanged. Returns the mean of each reward and of each of its details. Every rank must call this.
-    pub fn score(&mut self, batch: &mut Vec<Episode>, tokenizer: &Tokenizer, round: &mut Round) -> Result<Metrics> {
+    pub fn score(
+        &mut self,
+        batch: &mut Vec<Episode>,
+        tokenizer: &Tokenizer,
+        round: &mut ScoringRound,
+    ) -> Result<Metrics> {
         let mut unscored = Vec::new();
         for (index, episode) in batch.iter_mut().enumerate() {
             match episode.example.row.reward {
@@ -38,7 +43,7 @@ impl Rewards {
         round.warn_about_tool_errors(batch);
         round.check(&failures, batch)?;
         let conversations = Vec::from_iter(batch.iter().filter_map(|episode| episode.conversation.as_deref()));
-        let mut metrics = Conversation::describe(&conversations);
+        let mut metrics = Conversation::mean_metrics(&conversations);
 
         let mut metric_values = MetricValues::new();
         let mut abstentions = vec![0; batch.len()];
@@ -118,7 +123,7 @@ impl RewardTerm {
         metric_values: &mut MetricValues,
     ) -> Result<()> {
         let name = match &self.scorer {
-            Scorer::Native(reward) => reward.plugin_for_data_source(&episode.example.row).unwrap_or(&self.name),
+            Scorer::Plugin(reward) => reward.plugin_for_data_source(&episode.example.row).unwrap_or(&self.name),
             _ => &self.name,
         };
         let score = &mut episode.score;
@@ -139,9 +144,9 @@ impl RewardTerm {
             }
         }
         // As in verl, a rule-based score that comes without details also counts as the accuracy.
-        let is_rule_based = !matches!(self.scorer, Scorer::Learned(_) | Scorer::Judge(_));
+        let is_rule_based = !matches!(self.scorer, Scorer::Model(_) | Scorer::Judge(_));
         let counts_as_accuracy = is_rule_based && output.details.is_empty() && !has_other_terms;
-        score.bare = counts_as_accuracy.then_some(output.score);
+        score.rule_score = counts_as_accuracy.then_some(output.score);
         if has_other_terms {
             score.details.add(name, output.score);
         }

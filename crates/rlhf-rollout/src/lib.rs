@@ -15,8 +15,8 @@ mod task;
 mod tool_catalog;
 mod validation_metrics;
 
-pub use dataset::{Dataset, Use};
-pub use order::Order;
+pub use dataset::{DataPurpose, Dataset};
+pub use order::BatchOrder;
 pub use prepare::Preprocessor;
 pub use sampler::Sampler;
 pub use task::Task;

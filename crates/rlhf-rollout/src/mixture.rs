@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use rand::seq::SliceRandom;
-use rlhf_data::Draws;
+use rlhf_data::RandomStream;
 use rlhf_model::stream;
 use rlhf_settings::Data;
 
@@ -101,7 +101,12 @@ impl Mixture {
             if component.remaining.len() < slot_counts[index] {
                 component.remaining = component.rows.clone().rev().collect();
                 if let Some(seed) = self.shuffle_seed {
-                    component.remaining.shuffle(&mut stream(Draws::Mixture.key(seed, component.cycles, index, 0)));
+                    component.remaining.shuffle(&mut stream(RandomStream::Mixture.key(
+                        seed,
+                        component.cycles,
+                        index,
+                        0,
+                    )));
                 }
                 component.cycles += 1;
             }

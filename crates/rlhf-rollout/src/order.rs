@@ -2,15 +2,14 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use rand::seq::SliceRandom;
-use rlhf_data::Draws;
+use rlhf_data::RandomStream;
 use rlhf_model::stream;
 use rlhf_settings::{Objective, Settings};
 
 use crate::dataset::Dataset;
 use crate::mixture::Mixture;
 
-// RENAME: BatchOrder
-pub struct Order {
+pub struct BatchOrder {
     row_count: usize,
     /// The rows of each group, if batches are filled with whole groups of stored trajectories.
     groups: Option<Vec<Vec<u32>>>,
@@ -38,7 +37,7 @@ struct Epoch {
     batches: Vec<Vec<u32>>,
 }
 
-impl Order {
+impl BatchOrder {
     /// With `whole_groups`, the stored trajectories of one group always go into the same batch.
     pub fn new(data: &Dataset, whole_groups: bool, settings: &Settings) -> Result<Self> {
         let batch_size = settings.data.batch_size;
@@ -109,8 +108,7 @@ impl Order {
     }
 
     /// Whether every batch of the last epoch has been taken.
-    // RENAME: is_exhausted
-    pub fn has_run_out(&mut self) -> bool {
+    pub fn is_exhausted(&mut self) -> bool {
         self.batch_at(self.position).is_none()
     }
 
@@ -150,7 +148,7 @@ impl Order {
         let unit_count = self.groups.as_ref().map_or(self.row_count, Vec::len);
         let mut units: Vec<u32> = (0..unit_count as u32).collect();
         if let Some(seed) = self.shuffle_seed {
-            units.shuffle(&mut stream(Draws::DataOrder.key(seed, epoch, 0, 0)));
+            units.shuffle(&mut stream(RandomStream::DataOrder.key(seed, epoch, 0, 0)));
         }
         let mut batches = Vec::new();
         let mut batch = Vec::new();

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rlhf_data::{Conversation, Detail, Drawn, Episode, Example, PolicyStats, Tokenizer};
+use rlhf_data::{Conversation, Episode, Example, PolicyStats, SamplingRecord, StatsLevel, Tokenizer};
 use rlhf_model::{Completion, SampledToken};
 use serde::{Deserialize, Serialize};
 
@@ -30,18 +30,23 @@ struct SampledSequence {
     /// Whether each of those tokens is trained on.
     mask: Vec<bool>,
     #[serde(rename = "drawn")]
-    sampling: Drawn,
+    sampling: SamplingRecord,
     truncated: bool,
 }
 
 impl SampledEpisode {
-    pub fn single_turn(example_index: usize, completion: Completion, stats_level: Detail) -> Self {
+    pub fn single_turn(example_index: usize, completion: Completion, stats_level: StatsLevel) -> Self {
         let tokens = completion.tokens.iter().map(|sampled| (sampled.token, Some(*sampled)));
         let sequence = SampledSequence::new(tokens, completion.truncated, stats_level);
         Self { example_index, sequences: vec![sequence], conversation: None }
     }
 
-    pub fn multi_turn(example_index: usize, example: &Example, episode: FinishedEpisode, stats_level: Detail) -> Self {
+    pub fn multi_turn(
+        example_index: usize,
+        example: &Example,
+        episode: FinishedEpisode,
+        stats_level: StatsLevel,
+    ) -> Self {
         let mut sequences = Vec::with_capacity(episode.sequences.len());
         for recorded in episode.sequences {
             let mut sequence = SampledSequence::new(recorded.tokens.iter().copied(), recorded.truncated, stats_level);
@@ -60,11 +65,13 @@ impl SampledEpisode {
     fn into_episode(mut self, examples: &[Arc<Example>], tokenizer: &Tokenizer) -> Result<Episode> {
         let example =
             examples.get(self.example_index).context("a sampled episode refers to a row that is not in the batch")?;
-        let last =
-            self.sequences.pop().unwrap_or_else(|| SampledSequence::new(std::iter::empty(), false, Detail::Nothing));
+        let last = self
+            .sequences
+            .pop()
+            .unwrap_or_else(|| SampledSequence::new(std::iter::empty(), false, StatsLevel::Nothing));
         let earlier = self.sequences.into_iter().map(|sequence| sequence.into_episode(example, tokenizer));
         Ok(Episode {
-            earlier: earlier.collect::<Result<_>>()?,
+            earlier_sequences: earlier.collect::<Result<_>>()?,
             conversation: self.conversation.map(Into::into),
             ..last.into_episode(example, tokenizer)?
         })
@@ -76,7 +83,7 @@ impl SampledSequence {
     fn new(
         tokens: impl Iterator<Item = (u32, Option<SampledToken>)> + Clone,
         truncated: bool,
-        stats_level: Detail,
+        stats_level: StatsLevel,
     ) -> Self {
         let records = tokens.clone().map(|(_, record)| record);
         let token_stats = records.clone().map(|record| record.map_or([0.0; 3], |sampled| sampled.stats.of_policy()));
@@ -85,7 +92,7 @@ impl SampledSequence {
             prompt: None,
             ids: tokens.map(|(id, _)| id).collect(),
             mask: records.map(|record| record.is_some()).collect(),
-            sampling: Drawn::new(log_probs.collect(), PolicyStats::new(token_stats, stats_level)),
+            sampling: SamplingRecord::new(log_probs.collect(), PolicyStats::new(token_stats, stats_level)),
             truncated,
         }
     }
@@ -98,7 +105,7 @@ impl SampledSequence {
             None => example.clone(),
         };
         let episode = Episode::new(&example, self.ids, self.truncated, tokenizer)?;
-        Ok(Episode { mask: self.mask, drawn: Some(self.sampling), ..episode })
+        Ok(Episode { mask: self.mask, sampling: Some(self.sampling), ..episode })
     }
 }
 

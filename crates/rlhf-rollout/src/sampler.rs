@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, ensure};
-use rlhf_data::{Detail, Episode, Example, Tokenizer};
+use rlhf_data::{Episode, Example, StatsLevel, Tokenizer};
 use rlhf_dist::interrupt;
 use rlhf_model::{
-    Cluster, EngineConfig, EngineReport, GenerateOptions, Model, Occupancy, Request, SampledRoutes, Sampling, Stop,
-    StreamKey,
+    Cluster, EngineConfig, EngineReport, EngineRequest, EngineStats, GenerateOptions, Model, SampledRoutes, Sampling,
+    StopFn, StreamKey,
 };
 use rlhf_serve::StopStrings;
 use rlhf_settings::Settings;
@@ -28,14 +28,13 @@ pub struct Sampler {
     /// The maximum length of a prompt and its response together.
     max_length: Option<usize>,
     /// The engine's statistics for each call since the last report. Clones of the sampler share them.
-    engine_stats: Arc<Mutex<Vec<Occupancy>>>,
+    engine_stats: Arc<Mutex<Vec<EngineStats>>>,
     tokenizer: Arc<Tokenizer>,
     cluster: Arc<Cluster>,
     /// The task that runs multi-turn episodes. Without one, an episode is a single response.
     pub task: Option<Arc<Task>>,
     /// Which token stats are kept for each sampled token.
-    // RENAME: stats_level
-    pub detail: Detail,
+    pub stats_level: StatsLevel,
     /// On the asynchronous sampling thread, this flag stops sampling, and signals do not.
     cancel_flag: Option<Arc<AtomicBool>>,
 }
@@ -61,26 +60,24 @@ impl Sampler {
             tokenizer,
             cluster,
             task: None,
-            detail: Detail::Nothing,
+            stats_level: StatsLevel::Nothing,
             cancel_flag: None,
         }
     }
 
     /// Returns a copy with other sampling parameters.
-    // RENAME: with_sampling
-    pub fn with(&self, sampling: Sampling, n: usize) -> Self {
+    pub fn with_sampling(&self, sampling: Sampling, n: usize) -> Self {
         Self { config: EngineConfig { sampling, ..self.config.clone() }, n, ..self.clone() }
     }
 
     /// Returns a copy for the asynchronous sampling thread, which has its own process groups and device streams.
     pub(crate) fn for_thread(&self, cluster: Arc<Cluster>, cancel_flag: Arc<AtomicBool>) -> Self {
-        Self { cluster, cancel_flag: Some(cancel_flag), detail: Detail::Nothing, ..self.clone() }
+        Self { cluster, cancel_flag: Some(cancel_flag), stats_level: StatsLevel::Nothing, ..self.clone() }
     }
 
     /// Samples `n` episodes for each example, in order. `key` maps a row's index and a sample's index to a random
     /// stream, and `label` names the progress bar. Every rank must call this.
-    // RENAME: sample_episodes
-    pub fn respond(
+    pub fn sample_episodes(
         &self,
         model: &Model,
         examples: &[Arc<Example>],
@@ -101,10 +98,10 @@ impl Sampler {
         label: &str,
         record_routes: bool,
     ) -> Result<(Vec<SampledEpisode>, SampledRoutes)> {
-        let data_parallel = self.cluster.ranks.column;
+        let data_parallel = self.cluster.ranks.data_parallel;
         let work: Vec<_> = examples.iter().map(|example| (&example.prompt[..], self.max_tokens_per_prompt())).collect();
         let mut prompts = Vec::new();
-        for example_index in self.cluster.own(&work, data_parallel, self.config.limits.tokens)? {
+        for example_index in self.cluster.local_indices(&work, data_parallel, self.config.limits.tokens)? {
             let example = &examples[example_index];
             let stream_keys = (0..self.n).map(|sample| key(example.index, sample)).collect();
             prompts.push(LocalPrompt { example_index, example, stream_keys });
@@ -114,7 +111,7 @@ impl Sampler {
             None => self.sample_single_turn(model, &prompts, label, record_routes)?,
         };
         self.engine_stats.lock().unwrap_or_else(PoisonError::into_inner).push(report.stats);
-        let mut episodes = data_parallel.pool(local_episodes)?;
+        let mut episodes = data_parallel.all_gather_items(local_episodes)?;
         episodes.sort_by_key(|episode| episode.example_index);
         let routes = if record_routes { report.routes.all_gather(data_parallel)? } else { SampledRoutes::default() };
         Ok((episodes, routes))
@@ -131,12 +128,12 @@ impl Sampler {
         label: &str,
         record_routes: bool,
     ) -> Result<(Vec<SampledEpisode>, EngineReport)> {
-        let requests: Vec<Request> = prompts
+        let requests: Vec<EngineRequest> = prompts
             .iter()
-            .map(|prompt| Request { prompt: &prompt.example.prompt, streams: prompt.stream_keys.clone() })
+            .map(|prompt| EngineRequest { prompt: &prompt.example.prompt, streams: prompt.stream_keys.clone() })
             .collect();
         let stop_strings = StopStrings::new(self.stop.clone(), &self.tokenizer)?;
-        let should_stop: Stop = &|tokens| stop_strings.should_stop(tokens);
+        let should_stop: StopFn = &|tokens| stop_strings.should_stop(tokens);
         let options = GenerateOptions {
             stop: (!self.stop.is_empty()).then_some(should_stop),
             max_length: self.max_length,
@@ -148,7 +145,7 @@ impl Sampler {
             self.check_cancelled()
         };
         let to_episode = |request: usize, completion| {
-            SampledEpisode::single_turn(prompts[request].example_index, completion, self.detail)
+            SampledEpisode::single_turn(prompts[request].example_index, completion, self.stats_level)
         };
         model.generate(&requests, &self.config, options, &on_progress, to_episode)
     }
@@ -172,10 +169,10 @@ impl Sampler {
         let mut episodes = Vec::new();
         for (index, episode) in finished.into_iter().enumerate() {
             let prompt = &prompts[index / self.n];
-            episodes.push(SampledEpisode::multi_turn(prompt.example_index, prompt.example, episode, self.detail));
+            episodes.push(SampledEpisode::multi_turn(prompt.example_index, prompt.example, episode, self.stats_level));
         }
         // Only the first rank of a tensor-parallel group runs the episodes, so it broadcasts them to the others.
-        let episodes = self.cluster.ranks.tensor.lead(|| Ok(episodes))?;
+        let episodes = self.cluster.ranks.tensor.broadcast_from_leader(|| Ok(episodes))?;
         Ok((episodes, report))
     }
 
@@ -188,9 +185,9 @@ impl Sampler {
     /// Adds this rank's `perf/sampling/` metrics for the calls since the last report.
     pub(crate) fn report(&self, metrics: &mut Metrics) {
         let calls = std::mem::take(&mut *self.engine_stats.lock().unwrap_or_else(PoisonError::into_inner));
-        let sum = |field: fn(&Occupancy) -> f64| calls.iter().map(field).sum::<f64>();
-        metrics.set("perf/sampling/prompt_passes", sum(|call| call.prompt_passes as f64));
-        metrics.set("perf/sampling/prompt_tokens", sum(|call| call.prompt_tokens as f64));
+        let sum = |field: fn(&EngineStats) -> f64| calls.iter().map(field).sum::<f64>();
+        metrics.set("perf/sampling/prompt_passes", sum(|call| call.prefills as f64));
+        metrics.set("perf/sampling/prompt_tokens", sum(|call| call.prefill_tokens as f64));
         metrics.set("perf/sampling/preemptions", sum(|call| call.preemptions as f64));
         let decode_steps = sum(|call| call.steps as f64);
         if decode_steps > 0.0 {

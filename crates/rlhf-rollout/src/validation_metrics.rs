@@ -8,10 +8,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use rand::Rng;
-use rlhf_data::{Draws, Episode, UNKNOWN, data_source, file_labels};
+use rlhf_data::{Episode, RandomStream, UNKNOWN_DATA_SOURCE, data_source, file_labels};
 use rlhf_model::stream;
 use rlhf_track::Metrics;
-use rlhf_track::statistics::{deviation, mean};
+use rlhf_track::statistics::{mean, std_dev};
 
 use crate::dataset::Dataset;
 
@@ -82,8 +82,8 @@ impl SourceScores {
 
 impl ValidationScores {
     pub fn new(n: usize, data: &Dataset) -> Self {
-        let file_names = Vec::from_iter(data.sources().iter().map(|file| &*file.name));
-        let mut rng = stream(Draws::Bootstrap.key(0, 0, 0, 0));
+        let file_names = Vec::from_iter(data.files().iter().map(|file| &*file.name));
+        let mut rng = stream(RandomStream::Bootstrap.key(0, 0, 0, 0));
         Self {
             n,
             bootstrap_picks: (0..BOOTSTRAP_SAMPLES * n).map(|_| rng.random()).collect(),
@@ -96,7 +96,7 @@ impl ValidationScores {
     pub fn add(&mut self, group: &[Episode]) {
         let row = &group[0].example.row;
         let source = match self.file_labels.get(&row.origin.source.name) {
-            Some(label) if data_source(row) == UNKNOWN => label,
+            Some(label) if data_source(row) == UNKNOWN_DATA_SOURCE => label,
             _ => data_source(row),
         };
         self.sources.entry(source.into()).or_default().add(group);
@@ -158,7 +158,7 @@ impl ValidationScores {
         if n == 1 {
             return statistics;
         }
-        statistics.set(format!("std@{n}"), deviation(values));
+        statistics.set(format!("std@{n}"), std_dev(values));
         // k takes each power of two below n, and then n itself.
         let sample_sizes = || (0..).map(|power| 1 << power).take_while(|&k| k < n).chain([n]);
         if has_pass_at_k {
@@ -185,7 +185,7 @@ impl ValidationScores {
             }
             for (name, outcomes) in [("best", best), ("worst", worst), ("maj", majority)] {
                 statistics.set(format!("{name}@{k}/mean"), mean(&outcomes));
-                statistics.set(format!("{name}@{k}/std"), deviation(&outcomes));
+                statistics.set(format!("{name}@{k}/std"), std_dev(&outcomes));
             }
         }
         statistics

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use rlhf_core::Needs;
-use rlhf_data::Shape;
+use rlhf_data::RowKind;
 use rlhf_model::Footprint;
 use rlhf_rewards::Rewards;
 use rlhf_rollout::Dataset;
@@ -93,10 +93,10 @@ impl TrainingJob {
     fn announce_data(&self) {
         let settings = &self.spec.settings;
         let row_name = |data: &Dataset| match settings.objective.shape() {
-            Shape::Pairs => "pairs",
-            Shape::Demonstrations => "demonstrations",
-            Shape::Prompts if data.is_offline => "stored trajectories",
-            Shape::Prompts => "prompts",
+            RowKind::Pairs => "pairs",
+            RowKind::Demonstrations => "demonstrations",
+            RowKind::Prompts if data.is_offline => "stored trajectories",
+            RowKind::Prompts => "prompts",
         };
         let rows = row_name(&self.train);
         let held_out = self.val.as_ref().map_or("0 prompts".into(), |val| format!("{} {}", val.count(), row_name(val)));

@@ -6,14 +6,14 @@ use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rlhf_dist::Group;
+use rlhf_dist::ProcessGroup;
 
 /// The suffixes of the hidden names, for what is being written and what is being removed.
 const PARTIAL: &str = ".rlhf-partial";
 const REMOVED: &str = ".rlhf-removed";
 
 pub fn write_file(path: &Path, text: &str) -> Result<()> {
-    write_hidden(path, Group::default(), |partial| {
+    write_hidden(path, ProcessGroup::default(), |partial| {
         let mut file = File::create(partial)?;
         file.write_all(text.as_bytes())?;
         file.sync_all()?;
@@ -24,18 +24,18 @@ pub fn write_file(path: &Path, text: &str) -> Result<()> {
 /// Writes a folder, which replaces any that is there. Every rank calls `fill`, and then the first calls `complete`.
 pub(crate) fn write_folder(
     path: &Path,
-    world: Group,
+    world: ProcessGroup,
     fill: impl FnOnce(&Path) -> Result<()>,
     complete: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<()> {
     write_hidden(path, world, |partial| {
-        world.lead(|| {
+        world.broadcast_from_leader(|| {
             delete(partial)?;
             Ok(fs::create_dir_all(partial)?)
         })?;
         fill(partial)?;
         world.barrier()?;
-        world.lead(|| {
+        world.broadcast_from_leader(|| {
             complete(partial)?;
             for file in files_below(partial)? {
                 File::open(&file)?.sync_all()?;
@@ -47,7 +47,7 @@ pub(crate) fn write_folder(
     })
 }
 
-fn write_hidden(path: &Path, world: Group, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+fn write_hidden(path: &Path, world: ProcessGroup, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let partial = hidden_name(path, PARTIAL);
     let outcome = write(&partial);
     if outcome.is_err() && world.is_leader() {

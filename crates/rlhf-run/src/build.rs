@@ -5,15 +5,15 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use candle_core::Device;
 use rlhf_core::{Needs, Sharded};
-use rlhf_kernels::check::Guarded;
-use rlhf_model::{ClassifierConfig, Cluster, Divergence, Model, Options, Ranks, Sampling};
-use rlhf_rollout::sources::{Feed, Filtered, Overlapped, Sampled, Source, Stored};
-use rlhf_rollout::{Dataset, Order, Sampler};
-use rlhf_serve::Rules;
+use rlhf_kernels::check::FallbackKernels;
+use rlhf_model::{ClassifierConfig, Cluster, Divergence, Model, ModelOptions, Ranks, Sampling};
+use rlhf_rollout::sources::{AsyncSource, DataFeed, DynamicSampling, OfflineSource, OnlineSource, Source};
+use rlhf_rollout::{BatchOrder, Dataset, Sampler};
+use rlhf_serve::ServiceConfig;
 use rlhf_settings::Learning;
 use rlhf_train::learner::Learner;
 use rlhf_train::ppo::Ppo;
-use rlhf_train::{Distill, Objective, Preference, ReferencePolicy, Scorer, Splitter, Supervised, Teacher};
+use rlhf_train::{Distill, MicroBatcher, Objective, PairScorer, Preference, ReferencePolicy, Supervised, Teacher};
 
 use crate::device::{open_kernels, peak_flops};
 use crate::estimate;
@@ -64,14 +64,14 @@ impl Job {
         let auxiliary = AuxiliaryModels::try_from_fn(|role| {
             let Some(model) = auxiliary.get(role) else { return Ok(None) };
             let share = (model.name() == self.actor.name()).then_some(&actor);
-            model.load(self.cluster.place(Options { share, ..model_options(role, &self.settings) })).map(Some)
+            model.load(self.cluster.place(ModelOptions { share, ..model_options(role, &self.settings) })).map(Some)
         })?;
         Ok(LoadedModels { actor, auxiliary })
     }
 
     /// Returns the limits and formats that requests to the model are held to.
-    pub fn request_rules(&self) -> Result<Rules> {
-        Rules::new(&self.settings, self.tokenizer.clone(), self.actor.config.vocabulary, self.context_length)
+    pub fn request_rules(&self) -> Result<ServiceConfig> {
+        ServiceConfig::new(&self.settings, self.tokenizer.clone(), self.actor.config.vocabulary, self.context_length)
     }
 
     /// Returns a sampler with the `rollout.*` settings.
@@ -87,10 +87,10 @@ impl Job {
         let sampling = Sampling { temperature: val.temperature as f32, top_k: val.top_k, top_p: val.top_p as f32 };
         Validator {
             data,
-            sampler: self.sampler().with(sampling, val.n),
+            sampler: self.sampler().with_sampling(sampling, val.n),
             settings: &self.settings,
             tokenizer: &self.tokenizer,
-            world: self.world.all,
+            world: self.world.group,
             keeps_existing_dumps: false,
         }
     }
@@ -99,11 +99,11 @@ impl Job {
         &self,
         spec: &RunSpec,
         data: Dataset,
-        order: Order,
+        order: BatchOrder,
         plugins: &ObjectivePlugins,
     ) -> Result<Box<dyn Source + '_>> {
         let settings = &self.settings;
-        let feed = Feed {
+        let feed = DataFeed {
             data,
             order,
             settings,
@@ -114,16 +114,20 @@ impl Job {
         };
         let mut sampler = self.sampler();
         if let Some(ppo) = &spec.ppo {
-            sampler.detail = ppo.old_policy.sampled;
+            sampler.stats_level = ppo.old_policy.sampled;
         }
         let source: Box<dyn Source> = match spec.source() {
-            SourceKind::Stored => Box::new(Stored(feed)),
-            SourceKind::Sampled => Box::new(Sampled { feed, sampler }),
+            SourceKind::Stored => Box::new(OfflineSource(feed)),
+            SourceKind::Sampled => Box::new(OnlineSource { feed, sampler }),
             SourceKind::Asynchronous => {
-                Box::new(Overlapped::new(Sampled { feed, sampler }, self.rollout_cluster()?.into()))
+                Box::new(AsyncSource::new(OnlineSource { feed, sampler }, self.rollout_cluster()?.into()))
             }
         };
-        Ok(if settings.algorithm.filter_groups.enable { Box::new(Filtered { source, settings }) } else { source })
+        Ok(if settings.algorithm.filter_groups.enable {
+            Box::new(DynamicSampling { source, settings })
+        } else {
+            source
+        })
     }
 
     /// Returns a second cluster on the same ranks and devices, for the thread of asynchronous rollouts.
@@ -139,12 +143,12 @@ impl Job {
                 // Decoding's many small kernels would otherwise queue behind training's large ones.
                 gpu.raise_priority()?;
             }
-            kernels = Arc::new(Guarded::new(on_own_stream, checked.replaced()));
+            kernels = Arc::new(FallbackKernels::new(on_own_stream, checked.replaced()));
             plan.sharded = Sharded::Nothing;
             plan.shard_ranks = 1;
         }
         // Its process groups are created for the host only, so that this thread can never call NCCL.
-        let ranks = Ranks::new(self.world.all.duplicate()?, plan, &Device::Cpu)?;
+        let ranks = Ranks::new(self.world.group.duplicate()?, plan, &Device::Cpu)?;
         Ok(self.strategies.cluster(ranks, kernels))
     }
 
@@ -155,7 +159,7 @@ impl Job {
         let seed = settings.seed;
         let scorer = match settings.objective {
             rlhf_settings::Objective::Reward => self.prepare_reward_model(&mut actor, is_plain_text)?,
-            _ => Scorer::Policy,
+            _ => PairScorer::Policy,
         };
         let actor = self.learner(Role::Actor, actor, total_steps);
         Ok(match plugins {
@@ -192,20 +196,20 @@ impl Job {
 
     /// Records in the model's config how it reads its input. transformers also needs a padding token there, to find the
     /// last token of a sequence.
-    fn prepare_reward_model(&self, model: &mut Model, is_plain_text: bool) -> Result<Scorer> {
+    fn prepare_reward_model(&self, model: &mut Model, is_plain_text: bool) -> Result<PairScorer> {
         let pad = model.config().pad_token().or(self.tokenizer.end_tokens().first().copied());
         let pad =
             pad.context("the model has neither a padding token nor an end token; set `pad_token_id` in config.json")?;
-        model.set_field("pad_token_id", pad.into());
-        model.set_field(ClassifierConfig::TRAINED_ON, if is_plain_text { "text" } else { "chat" }.into());
-        Ok(Scorer::RewardModel { pad })
+        model.set_config_field("pad_token_id", pad.into());
+        model.set_config_field(ClassifierConfig::TRAINED_ON, if is_plain_text { "text" } else { "chat" }.into());
+        Ok(PairScorer::RewardModel { pad })
     }
 
     fn learner(&self, role: Role, model: Model, total_steps: usize) -> Learner {
         let settings = &self.settings;
         let learning = role.learning(settings);
         let limits = micro_batch_limits(learning, settings, self.layout.hardware());
-        let micro_batcher = Splitter { limits, cluster: self.cluster.clone() };
+        let micro_batcher = MicroBatcher { limits, cluster: self.cluster.clone() };
         let loss_scale_factor = learning.loss_scale_factor.or(Some(settings.data.max_response_length as f64));
         let learning = Learning { loss_scale_factor, ..learning.clone() };
         let peak_flops = peak_flops(&*self.cluster.kernels, &settings.gpu);

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
-use rlhf_dist::{Group, Placement, World};
+use rlhf_dist::{Placement, ProcessGroup, World};
 use rlhf_kernels::{Cpu, CpuBf16, Heads, Kernels, driver, gpu, instruction_set};
 use rlhf_model::DType;
 use rlhf_settings::{Compute, Device, Gpu, Settings};
@@ -52,14 +52,14 @@ pub fn ordinal(device: Device, placement: Placement) -> Result<Option<usize>> {
         }
         (_, count) => count.with_context(|| format!("cannot use device={device}"))?,
     };
-    let ordinal = if let Device::Cuda(Some(ordinal)) = device { ordinal } else { placement.rank_here % count };
+    let ordinal = if let Device::Cuda(Some(ordinal)) = device { ordinal } else { placement.local_rank % count };
     ensure!(ordinal < count, "there is no device={device}; the GPUs here are numbered 0 to {}", count - 1);
     Ok(Some(ordinal))
 }
 
 /// Refuses ranks that share a GPU, or of which only some have one.
-pub fn require_one_each(kernels: &dyn Kernels, world: Group) -> Result<()> {
-    let ids = world.exchange(kernels.gpu().map(|gpu| gpu.description().id))?;
+pub fn require_one_each(kernels: &dyn Kernels, world: ProcessGroup) -> Result<()> {
+    let ids = world.all_gather_object(kernels.gpu().map(|gpu| gpu.description().id))?;
     let with_gpu = ids.iter().flatten().count();
     let distinct = ids.iter().flatten().collect::<BTreeSet<_>>().len();
     ensure!(
@@ -75,7 +75,7 @@ pub fn require_one_each(kernels: &dyn Kernels, world: Group) -> Result<()> {
 pub(crate) fn open(settings: &Settings, world: World) -> Result<Arc<dyn Kernels>> {
     let ordinal = ordinal(settings.device, world.placement)?;
     let kernels = open_kernels(ordinal, dtype(settings.precision, ordinal.is_some()), settings.gpu.kernels.as_deref())?;
-    require_one_each(&*kernels, world.all)?;
+    require_one_each(&*kernels, world.group)?;
     Ok(kernels)
 }
 

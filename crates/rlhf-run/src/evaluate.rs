@@ -53,7 +53,7 @@ pub fn by_objective(evaluation: ObjectiveJob) -> Result<Validation> {
     let models = job.load_models(&auxiliary)?;
     let parts = ObjectiveParts { plugins, models, ppo: None, is_plain_text: false, total_steps: 0 };
     let mut objective = job.objective(parts)?;
-    job.validator(data).evaluate(&mut *objective, &mut Rewards::new(job.world.all), 0)
+    job.validator(data).evaluate(&mut *objective, &mut Rewards::new(job.world.group), 0)
 }
 
 /// Whether `val.dump_dir` lies in a run's folder, or holds a dump of a step after 0, which only a run writes.

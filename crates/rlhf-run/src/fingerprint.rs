@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use rlhf_data::sha256_of_file;
-use rlhf_host::Origin;
+use rlhf_host::PluginOrigin;
 
 use crate::checkpoint::Identity;
 use crate::job::TrainingJob;
@@ -39,7 +39,7 @@ impl TrainingJob {
         for (role, model) in self.auxiliary.iter() {
             hashes.insert(format!("{}.path", role.name()), model.fingerprint()?);
         }
-        if let Some(model) = self.rewards.learned() {
+        if let Some(model) = self.rewards.reward_model() {
             hashes.insert("reward.model.path".into(), fingerprint(&model.files, model.adapter.as_ref())?);
         }
         Ok(hashes)
@@ -56,7 +56,7 @@ impl TrainingJob {
         }
         for (_, instance) in self.plugins() {
             let plugin = instance.descriptor();
-            if let Origin::File { sha256, .. } = &plugin.origin {
+            if let PluginOrigin::File { sha256, .. } = &plugin.origin {
                 hashes.insert(format!("the plugin `{}`", plugin.name), sha256.clone());
             }
         }

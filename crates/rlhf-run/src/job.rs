@@ -7,10 +7,10 @@ use anyhow::{Result, ensure};
 use rlhf_data::Tokenizer;
 use rlhf_dist::World;
 use rlhf_host::Instance;
-use rlhf_kernels::check::Guarded;
+use rlhf_kernels::check::FallbackKernels;
 use rlhf_model::Cluster;
 use rlhf_rewards::Rewards;
-use rlhf_rollout::{Dataset, Order, Task};
+use rlhf_rollout::{BatchOrder, Dataset, Task};
 use rlhf_settings::ResolvedSettings;
 use rlhf_track::Service;
 
@@ -30,7 +30,7 @@ pub struct Job {
     pub layout: Layout,
     pub(crate) strategies: Strategies,
     /// On a GPU, the kernels with a record of those that the self-check replaced.
-    pub(crate) checked_kernels: Option<Arc<Guarded>>,
+    pub(crate) checked_kernels: Option<Arc<FallbackKernels>>,
     /// The shortest context length of the job's models, in tokens.
     pub(crate) context_length: usize,
     /// The tools, environment or agent, if there is one.
@@ -61,7 +61,7 @@ pub struct TrainingJob {
     pub(crate) train: Dataset,
     /// `None` if the run never validates.
     pub(crate) val: Option<Dataset>,
-    pub(crate) order: Order,
+    pub(crate) order: BatchOrder,
     pub(crate) auxiliary: AuxiliaryModels<Pretrained>,
     pub(crate) trackers: Vec<Service>,
 }

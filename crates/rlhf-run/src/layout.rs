@@ -2,7 +2,9 @@
 
 use anyhow::{Result, bail};
 use rlhf_core::{Plan, Sharded};
-use rlhf_model::{Bytes, Config as ModelConfig, Division, Footprint, GroupShape, Hardware, RankLayout, ShardingShape};
+use rlhf_model::{
+    Footprint, GroupShape, Hardware, ModelConfig, ModelPartition, RankLayout, ShardingShape, WeightBytes,
+};
 
 /// A real cluster, or one that is described to `rlhf plan`.
 #[derive(Clone, Copy)]
@@ -44,13 +46,17 @@ impl Layout {
 
     /// Returns the part of a model that the first rank computes. No other rank's part is larger.
     pub(crate) fn partition(self, config: &ModelConfig) -> Result<ModelConfig> {
-        config.divided(Division::first(&self.plan))
+        config.partitioned(ModelPartition::first(&self.plan))
     }
 
     /// Splits some of a rank's bytes into the dense parameters' and the expert-parallel ones'. `select` picks which
     /// bytes to count.
-    pub(crate) fn parameter_groups(self, footprint: &Footprint, select: impl Fn(Bytes) -> u64) -> [ParameterGroup; 2] {
-        let expert_bytes = select(footprint.spread);
+    pub(crate) fn parameter_groups(
+        self,
+        footprint: &Footprint,
+        select: impl Fn(WeightBytes) -> u64,
+    ) -> [ParameterGroup; 2] {
+        let expert_bytes = select(footprint.expert_parallel);
         let dense = ParameterGroup {
             sharding: self.groups().dense_sharding(),
             bytes: select(footprint.all) - expert_bytes,
@@ -64,7 +70,7 @@ impl Layout {
         self,
         footprint: &Footprint,
         sharded_from: Sharded,
-        select: impl Fn(Bytes) -> u64,
+        select: impl Fn(WeightBytes) -> u64,
     ) -> u64 {
         let is_sharded = self.plan.sharded >= sharded_from;
         let own_bytes = |group: ParameterGroup| {

@@ -1,6 +1,6 @@
 //! Converts the settings into the options that `rlhf-model` takes. Loading and estimating both go through here.
 
-use rlhf_model::{EngineConfig, Hardware, Head, Hold, Limits, Lora, Options, Sampling, Training};
+use rlhf_model::{BatchLimits, EngineConfig, Hardware, Head, Hold, Lora, ModelOptions, Sampling, Training};
 use rlhf_settings::{Learning, Objective, Recompute, Settings};
 use rlhf_track::statistics::GB;
 
@@ -16,8 +16,8 @@ pub(crate) fn saturating_micro_batch(hardware: Hardware) -> usize {
     if hardware.is_gpu() { 16_384 } else { (256 * rayon::current_num_threads()).clamp(1024, 4096) }
 }
 
-pub(crate) fn micro_batch_limits(learning: &Learning, settings: &Settings, hardware: Hardware) -> Limits {
-    Limits {
+pub(crate) fn micro_batch_limits(learning: &Learning, settings: &Settings, hardware: Hardware) -> BatchLimits {
+    BatchLimits {
         tokens: learning.max_tokens.unwrap_or(saturating_micro_batch(hardware)),
         sequences: learning.micro_batch_size.unwrap_or(usize::MAX),
         share_prefixes: settings.model.share_prefixes,
@@ -40,14 +40,14 @@ pub fn engine_config(settings: &Settings, hardware: Hardware) -> EngineConfig {
         },
         max_new_tokens: settings.data.max_response_length,
         end_tokens: Vec::new(),
-        limits: Limits { sequences, ..micro_batch_limits(&settings.actor.learning, settings, hardware) },
+        limits: BatchLimits { sequences, ..micro_batch_limits(&settings.actor.learning, settings, hardware) },
         cache_bytes: cache_bytes as usize,
         graphs: hardware.is_gpu() && settings.gpu.graphs,
     }
 }
 
 /// Returns the options of a model in a training run.
-pub(crate) fn model_options(role: Role, settings: &Settings) -> Options<'static> {
+pub(crate) fn model_options(role: Role, settings: &Settings) -> ModelOptions<'static> {
     match role {
         Role::Actor if settings.objective == Objective::Reward => trained_options(role, Head::Score, settings),
         Role::Actor => trained_options(role, Head::Language, settings),
@@ -58,8 +58,8 @@ pub(crate) fn model_options(role: Role, settings: &Settings) -> Options<'static>
 }
 
 /// Returns the options of the model in a command that trains nothing.
-pub(crate) fn inference_options(settings: &Settings) -> Options<'static> {
-    Options { int8: settings.model.int8, ..Options::new(Head::Language, Training::Frozen) }
+pub(crate) fn inference_options(settings: &Settings) -> ModelOptions<'static> {
+    ModelOptions { int8: settings.model.int8, ..ModelOptions::new(Head::Language, Training::Frozen) }
 }
 
 /// Returns a trained model's LoRA rank, which is 0 if it has no adapters.
@@ -67,7 +67,7 @@ pub(crate) fn lora_rank(role: Role, settings: &Settings) -> usize {
     if role == Role::Critic { settings.critic_lora_rank() } else { settings.model.lora_rank }
 }
 
-fn trained_options(role: Role, head: Head, settings: &Settings) -> Options<'static> {
+fn trained_options(role: Role, head: Head, settings: &Settings) -> ModelOptions<'static> {
     let model = &settings.model;
     let training = match lora_rank(role, settings) {
         0 => Training::Full,
@@ -79,19 +79,19 @@ fn trained_options(role: Role, head: Head, settings: &Settings) -> Options<'stat
         }),
     };
     let learning = role.learning(settings);
-    Options {
+    ModelOptions {
         recompute: learning.recompute == Recompute::Set(true),
         hold: hold(learning),
         offload: learning.param_offload,
         int8: model.int8,
-        ..Options::new(head, training)
+        ..ModelOptions::new(head, training)
     }
 }
 
-fn frozen_options(offload: bool, settings: &Settings) -> Options<'static> {
+fn frozen_options(offload: bool, settings: &Settings) -> ModelOptions<'static> {
     // In `rlhf distill` the teacher runs during the actor's updates, so there is no room to keep its weights gathered.
     let hold = if settings.objective == Objective::Distill { Hold::Nothing } else { hold(&settings.actor.learning) };
-    Options { offload, hold, ..Options::new(Head::Language, Training::Frozen) }
+    ModelOptions { offload, hold, ..ModelOptions::new(Head::Language, Training::Frozen) }
 }
 
 fn hold(learning: &Learning) -> Hold {

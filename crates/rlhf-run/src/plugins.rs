@@ -1,15 +1,15 @@
 //! The plugins of a run's objective, and how any plugin is shown and recorded.
 
 use rlhf_core::Needs;
-use rlhf_host::{Instance, Origin, Spec};
+use rlhf_host::{Instance, PluginOrigin, PluginSpec};
 use rlhf_track::secrets::Secrets;
-use rlhf_train::ppo::Algorithm;
+use rlhf_train::ppo::PpoAlgorithm;
 use serde_json::{Value, json};
 
 use crate::spec::Role;
 
 pub enum ObjectivePlugins {
-    Ppo(Box<Algorithm>),
+    Ppo(Box<PpoAlgorithm>),
     Sft,
     /// The loss of DPO or of a reward model.
     Preference(Box<Instance>),
@@ -17,7 +17,7 @@ pub enum ObjectivePlugins {
 }
 
 impl ObjectivePlugins {
-    pub fn ppo(&self) -> Option<&Algorithm> {
+    pub fn ppo(&self) -> Option<&PpoAlgorithm> {
         match self {
             Self::Ppo(algorithm) => Some(algorithm),
             _ => None,
@@ -53,14 +53,14 @@ impl ObjectivePlugins {
 /// Returns the start-up line that says which plugin fills a slot, and where it was found.
 pub fn describe(slot: &str, instance: &Instance) -> String {
     let plugin = instance.descriptor();
-    let spec = Spec { name: Some(plugin.name.clone()), params: instance.params(), ..Spec::default() };
+    let spec = PluginSpec { name: Some(plugin.name.clone()), params: instance.params(), ..PluginSpec::default() };
     format!("{slot}: {spec} ({})", plugin.origin)
 }
 
 /// Returns a plugin's entry in `plugins.json`.
 pub fn record(slot: &str, instance: &Instance, secrets: &Secrets) -> Value {
     let plugin = instance.descriptor();
-    let sha256 = if let Origin::File { sha256, .. } = &plugin.origin { Some(sha256) } else { None };
+    let sha256 = if let PluginOrigin::File { sha256, .. } = &plugin.origin { Some(sha256) } else { None };
     let params: Value =
         instance.params().iter().map(|(name, value)| (name, secrets.masked_param(name, value))).collect();
     json!({

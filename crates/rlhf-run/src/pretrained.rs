@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_data::{NamedModel, expand_home, sha256, sha256_of_file};
-use rlhf_model::{Config as ModelConfig, Head, Model, Options, StoredAdapter, Training};
+use rlhf_model::{Head, Model, ModelConfig, ModelOptions, StoredAdapter, Training};
 use rlhf_track::console::Bar;
 
 use crate::checkpoint::{self, Manifest};
@@ -44,7 +44,7 @@ impl Pretrained {
         fingerprint(&self.files, self.adapter.as_ref())
     }
 
-    pub fn load(&self, mut options: Options) -> Result<Model> {
+    pub fn load(&self, mut options: ModelOptions) -> Result<Model> {
         if let Some(adapter) = &self.adapter {
             if adapter.labels.is_some() && options.head == Head::Language {
                 bail!(

@@ -5,9 +5,9 @@ use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use rlhf_data::{Batch, Episode, Score, Tokenizer, group_numbers, grouped};
-use rlhf_dist::Group;
-use rlhf_track::{Sample, Span, console};
+use rlhf_data::{Batch, Episode, Score, Tokenizer, dense_group_ids, split_by_id};
+use rlhf_dist::ProcessGroup;
+use rlhf_track::{Sample, TextSpan, console};
 use serde_json::{Map, Value, json};
 
 use crate::folder::require_outside_run_files;
@@ -15,8 +15,9 @@ use crate::folder::require_outside_run_files;
 pub fn sample(kind: &str, episode: &Episode, tokenizer: &Tokenizer) -> Result<Sample> {
     let prompt = episode.example.question(tokenizer)?;
     let response = tokenizer.decode(&episode.tokens)?;
-    let has_turns = episode.conversation.is_some() || episode.mask.contains(&false) || !episode.earlier.is_empty();
-    let sequences = episode.earlier.iter().chain([episode]).filter(|_| has_turns);
+    let has_turns =
+        episode.conversation.is_some() || episode.mask.contains(&false) || !episode.earlier_sequences.is_empty();
+    let sequences = episode.earlier_sequences.iter().chain([episode]).filter(|_| has_turns);
     let conversation = sequences.map(|sequence| spans(sequence, tokenizer)).collect::<Result<_>>()?;
     let Score { value, details, .. } = &episode.score;
     let ground_truth = episode.example.row.ground_truth.clone();
@@ -29,13 +30,13 @@ fn notes(episode: &Episode) -> Map<String, Value> {
 }
 
 /// Cuts a sequence into the texts that are trained on and those that are not.
-fn spans(sequence: &Episode, tokenizer: &Tokenizer) -> Result<Vec<Span>> {
+fn spans(sequence: &Episode, tokenizer: &Tokenizer) -> Result<Vec<TextSpan>> {
     let Episode { example, tokens, mask, .. } = sequence;
     let mut rest = &tokens[..];
-    let mut spans = vec![Span { text: tokenizer.decode_all(&example.prompt)?, trained: false }];
+    let mut spans = vec![TextSpan { text: tokenizer.decode_with_special_tokens(&example.prompt)?, trained: false }];
     for run in mask.chunk_by(bool::eq) {
         let ids = rest.split_off(..run.len()).unwrap_or_default();
-        spans.push(Span { text: tokenizer.decode_all(ids)?, trained: run[0] });
+        spans.push(TextSpan { text: tokenizer.decode_with_special_tokens(ids)?, trained: run[0] });
     }
     Ok(spans)
 }
@@ -58,7 +59,12 @@ pub struct Dump {
 impl Dump {
     /// Returns `None` if there is no folder, and on every rank but the first. With `keeps_existing`, a file that is
     /// already there is left alone, and this one gets another name.
-    pub fn create(folder: &Option<PathBuf>, step: usize, keeps_existing: bool, world: Group) -> Result<Option<Self>> {
+    pub fn create(
+        folder: &Option<PathBuf>,
+        step: usize,
+        keeps_existing: bool,
+        world: ProcessGroup,
+    ) -> Result<Option<Self>> {
         let Some(folder) = folder.as_ref().filter(|_| world.is_leader()) else { return Ok(None) };
         let mut path = folder.join(format!("{step}.jsonl"));
         require_outside_run_files(&path)?;
@@ -73,7 +79,7 @@ impl Dump {
     }
 
     pub fn write(&mut self, batch: &[Episode], tokenizer: &Tokenizer) -> Result<()> {
-        for group in grouped(group_numbers(batch), batch) {
+        for group in split_by_id(dense_group_ids(batch), batch) {
             for (number, episode) in group.into_iter().enumerate() {
                 let example = &episode.example;
                 let (batch_number, group_id) = episode.group;

@@ -4,19 +4,19 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use rlhf_dist::{Group, watchdog};
+use rlhf_dist::{ProcessGroup, watchdog};
 use rlhf_host::suggestion;
 use rlhf_kernels::Kernels;
-use rlhf_kernels::check::{self, FEWEST_ROUNDS, Guarded, Sizes};
-use rlhf_model::{Config, ModelUse};
+use rlhf_kernels::check::{self, FallbackKernels, MIN_ROUNDS, Sizes};
+use rlhf_model::{ModelConfig, ModelUse};
 use rlhf_settings::{Gpu, SelfCheck};
 use rlhf_track::console;
 use serde::{Deserialize, Serialize};
 
 pub struct KernelChecker {
-    pub kernels: Arc<Guarded>,
+    pub kernels: Arc<FallbackKernels>,
     policy: SelfCheck,
-    world: Group,
+    world: ProcessGroup,
     checked: BTreeSet<KernelVariant>,
 }
 
@@ -50,15 +50,15 @@ pub fn require_known(names: &[String], known: &[&str], source: &str) -> Result<(
 }
 
 impl KernelChecker {
-    pub fn new(kernels: Arc<dyn Kernels>, settings: &Gpu, world: Group) -> Result<Self> {
+    pub fn new(kernels: Arc<dyn Kernels>, settings: &Gpu, world: ProcessGroup) -> Result<Self> {
         require_known(&settings.use_reference, &Vec::from_iter(check::operations()), "gpu.use_reference")?;
-        let kernels = Arc::new(Guarded::new(kernels, settings.use_reference.clone()));
+        let kernels = Arc::new(FallbackKernels::new(kernels, settings.use_reference.clone()));
         Ok(Self { kernels, policy: settings.self_check, world, checked: BTreeSet::new() })
     }
 
     /// Checks the kernels that these models use, unless they have been checked. Every rank calls it together. A kernel
     /// that is wrong on any rank is replaced by its reference on all, so that all compute alike.
-    pub fn check<'a>(&mut self, models: impl IntoIterator<Item = (&'a Config, ModelUse)>) -> Result<()> {
+    pub fn check<'a>(&mut self, models: impl IntoIterator<Item = (&'a ModelConfig, ModelUse)>) -> Result<()> {
         if self.policy == SelfCheck::Off {
             return Ok(());
         }
@@ -87,7 +87,7 @@ impl KernelChecker {
         let remedy = format!("gpu.use_reference=[{}]", Vec::from_iter(unusable).join(","));
 
         let what = format!("the self-check of the kernel `{operation}`, which {remedy} would do without,");
-        let verdict = watchdog::watch(what, || check::compare(&*self.kernels, operation, FEWEST_ROUNDS, sizes));
+        let verdict = watchdog::watch(what, || check::compare(&*self.kernels, operation, MIN_ROUNDS, sizes));
         let verdict = verdict.with_context(|| {
             let before = String::from_iter(
                 earlier.iter().map(|Mismatch { operation, description }| format!("`{operation}` {description}. ")),
@@ -102,7 +102,7 @@ impl KernelChecker {
 
     fn replace(&self, own: Vec<Mismatch>) -> Result<()> {
         let mut faults = BTreeSet::new();
-        for (rank, found) in self.world.exchange(own)?.into_iter().enumerate() {
+        for (rank, found) in self.world.all_gather_object(own)?.into_iter().enumerate() {
             let place = if self.world.size() > 1 { format!(" on rank {rank}") } else { String::new() };
             for Mismatch { operation, description } in found {
                 faults.insert(format!("\n  `{operation}`{place} {description}"));

@@ -3,9 +3,9 @@
 
 use std::sync::Arc;
 
-use rlhf_model::{ClassifierConfig, Config as ModelConfig};
+use rlhf_model::{ClassifierConfig, ModelConfig};
 use rlhf_settings::{Learning, ResolvedSettings, Settings};
-use rlhf_train::correction::Correction;
+use rlhf_train::correction::RolloutCorrection;
 use rlhf_train::ppo::OldPolicySpec;
 
 use crate::layout::Layout;
@@ -58,7 +58,7 @@ pub struct AuxiliarySpec {
 #[derive(Clone)]
 pub struct PpoSpec {
     /// Importance weights and rejection sampling, if the run has any or only reports their metrics.
-    pub correction: Option<Correction>,
+    pub correction: Option<RolloutCorrection>,
     /// Where the old log-probabilities come from.
     pub old_policy: OldPolicySpec,
 }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use rlhf_data::{Draws, Episode, Example, Tokenizer};
-use rlhf_dist::Group;
+use rlhf_data::{Episode, Example, RandomStream, Tokenizer};
+use rlhf_dist::ProcessGroup;
 use rlhf_model::Model;
-use rlhf_rewards::{Rewards, Round};
+use rlhf_rewards::{Rewards, ScoringRound};
 use rlhf_rollout::{Dataset, Sampler, ValidationScores};
 use rlhf_settings::Settings;
 use rlhf_track::{Metrics, Sample};
@@ -28,7 +28,7 @@ pub struct Validator<'a> {
     pub data: Dataset,
     pub sampler: Sampler,
     pub settings: &'a Settings,
-    pub world: Group,
+    pub world: ProcessGroup,
     pub tokenizer: &'a Tokenizer,
     /// Whether a dump that already exists may be a run's own, and must be left alone.
     pub keeps_existing_dumps: bool,
@@ -37,12 +37,12 @@ pub struct Validator<'a> {
 impl Validator<'_> {
     /// Validates by the objective's own loss if it has one, and otherwise by the rewards of the policy's responses.
     pub fn evaluate(&self, objective: &mut dyn Objective, rewards: &mut Rewards, step: usize) -> Result<Validation> {
-        let key = |row, sample| Draws::Validation.key(self.settings.seed, 0, row, sample);
+        let key = |row, sample| RandomStream::Validation.key(self.settings.seed, 0, row, sample);
         let episodes = |policy: &Model, examples: Result<Vec<Arc<Example>>>| match examples? {
             stored if self.data.is_offline => {
                 stored.into_iter().map(|each| Episode::stored(each, self.tokenizer)).collect()
             }
-            prompts => self.sampler.respond(policy, &prompts, key, "validating"),
+            prompts => self.sampler.sample_episodes(policy, &prompts, key, "validating"),
         };
         let mut chunks = self.data.chunks();
         let mut next = |policy: &Model| chunks.next().map(|examples| episodes(policy, examples)).transpose();
@@ -63,14 +63,14 @@ impl Validator<'_> {
     /// the scores comes from the model.
     pub fn score_responses(&self, model: &Model, rewards: &mut Rewards, step: usize) -> Result<Validation> {
         let val = &self.settings.val;
-        let key = |row, sample| Draws::Validation.key(self.settings.seed, 0, row, sample);
+        let key = |row, sample| RandomStream::Validation.key(self.settings.seed, 0, row, sample);
         let mut scores = ValidationScores::new(self.sampler.n, &self.data);
         let mut samples = Vec::new();
         let mut turns = Vec::new();
-        let mut round = Round::validation(&self.settings.reward, step, self.data.count() * self.sampler.n);
+        let mut round = ScoringRound::validation(&self.settings.reward, step, self.data.count() * self.sampler.n);
         let mut dump = Dump::create(&val.dump_dir, step, self.keeps_existing_dumps, self.world)?;
         for examples in self.data.chunks() {
-            let mut batch = self.sampler.respond(model, &examples?, key, "validating")?;
+            let mut batch = self.sampler.sample_episodes(model, &examples?, key, "validating")?;
 
             rewards.score(&mut batch, self.tokenizer, &mut round)?;
             turns.extend(batch.iter().filter_map(|episode| Some(episode.conversation.as_ref()?.num_turns() as f64)));

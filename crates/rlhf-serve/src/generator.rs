@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rlhf_data::Tokenizer;
-pub use rlhf_model::Finish;
+pub use rlhf_model::FinishReason;
 use rlhf_model::{
-    Decoding, Driver, DriverConfig, EngineReport, Event, Model, Penalties, PromptLogProbs, Request, RequestId,
-    ResponseUpdate, StreamKey,
+    DecodingParams, Driver, DriverConfig, EngineEvent, EngineReport, EngineRequest, Model, Penalties, PromptLogProbs,
+    RequestId, ResponseUpdate, StreamKey,
 };
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
@@ -24,7 +24,7 @@ pub struct GenerationJob {
     pub prompt: Vec<u32>,
     /// The key of each response's random stream.
     pub stream_keys: Vec<StreamKey>,
-    pub decoding: Decoding,
+    pub decoding: DecodingParams,
     pub penalties: Option<Arc<Penalties>>,
     /// Where to send the prompt's log-probabilities, if they were requested.
     pub prompt_log_probs: Option<oneshot::Sender<PromptLogProbs>>,
@@ -35,9 +35,9 @@ pub struct GenerationJob {
 
 /// A response's next token.
 pub struct TokenEvent {
-    pub event: Event,
+    pub event: EngineEvent,
     /// Why the response ended, if this is its last token.
-    pub finish: Option<Finish>,
+    pub finish: Option<FinishReason>,
 }
 
 /// A job, with the channel that its tokens are sent to.
@@ -50,12 +50,11 @@ struct SubmittedJob {
 pub struct Generator(mpsc::Sender<SubmittedJob>);
 
 /// The receiving end of the job queue, for the thread that owns the model.
-// RENAME: GenerationQueue
-pub struct Queue(mpsc::Receiver<SubmittedJob>);
+pub struct GenerationQueue(mpsc::Receiver<SubmittedJob>);
 
-pub fn channel() -> (Generator, Queue) {
+pub fn channel() -> (Generator, GenerationQueue) {
     let (jobs, queue) = mpsc::channel();
-    (Generator(jobs), Queue(queue))
+    (Generator(jobs), GenerationQueue(queue))
 }
 
 impl Generator {
@@ -68,7 +67,7 @@ impl Generator {
     }
 }
 
-impl Queue {
+impl GenerationQueue {
     /// Runs jobs until `should_continue` returns false. Every rank must call this. In a tensor-parallel group, only the
     /// first rank takes jobs, and the others follow it.
     pub fn serve(
@@ -127,7 +126,7 @@ fn submit<'a>(
         let _ = sender.send(model.prompt_log_probs(&job.prompt, job.decoding.alternatives)?);
     }
     let stop_strings = StopStrings::new(job.stop.clone(), tokenizer)?;
-    let request = Request { prompt: &job.prompt, streams: job.stream_keys.clone() };
+    let request = EngineRequest { prompt: &job.prompt, streams: job.stream_keys.clone() };
     let id = driver.submit(&request, job.decoding, Some(Box::new(move |tokens| stop_strings.should_stop(tokens))));
     if let Some(penalties) = &job.penalties {
         driver.set_penalties(id, penalties);

@@ -21,10 +21,10 @@ mod stop;
 mod wire;
 
 pub use error::ApiError;
-pub use generator::{Finish, Queue};
+pub use generator::{FinishReason, GenerationQueue};
 pub use recording::{EpisodeLimits, RecordedSequence, Recording};
 pub use reply::Reply;
-pub use request::{Ask, Input};
-pub use response_stream::{ResponseStream, Update};
-pub use service::{Rules, Service};
+pub use request::{CompletionRequest, PromptInput};
+pub use response_stream::{ResponseDelta, ResponseStream};
+pub use service::{CompletionService, ServiceConfig};
 pub use stop::StopStrings;

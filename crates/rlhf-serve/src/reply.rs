@@ -3,18 +3,18 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use rlhf_data::{CallFormat, Parsed, TextStream, Tokenizer, before_any, stable_hash};
+use rlhf_data::{ParsedTurn, TextStream, Tokenizer, ToolCallFormat, before_marker, stable_hash};
 use rlhf_model::{Alternatives, SampledToken};
 use serde_json::{Value, json};
 
-use crate::generator::Finish;
+use crate::generator::FinishReason;
 
 /// A finished response.
 #[derive(Clone)]
 pub struct Reply {
     pub tokens: Vec<SampledToken>,
-    pub finish: Finish,
-    pub parsed: Parsed,
+    pub finish: FinishReason,
+    pub parsed: ParsedTurn,
     /// The reply as an assistant message for the chat template. It omits malformed tool calls.
     pub message: Value,
 }
@@ -38,7 +38,7 @@ impl PartialReply {
 }
 
 pub struct ToolCallParser {
-    pub format: &'static CallFormat,
+    pub format: &'static ToolCallFormat,
     /// The JSON schemas of the tools.
     pub tools: Vec<Value>,
     /// Calls past this number are dropped.
@@ -88,9 +88,9 @@ impl Detokenizer {
             self.tokenizer.decode_next(&mut response.decoded, last.token);
         }
         let text = response.decoded.text.as_str();
-        let before_stop = self.stop.iter().map(|stop| before_any(text, stop)).min().unwrap_or(text);
+        let before_stop = self.stop.iter().map(|stop| before_marker(text, stop)).min().unwrap_or(text);
         let content = match &self.parser {
-            Some(parser) => parser.format.settled(before_stop),
+            Some(parser) => parser.format.streamable_content(before_stop),
             None => before_stop.into(),
         };
         let new_content = response.unsent(&content).to_owned();
@@ -99,8 +99,8 @@ impl Detokenizer {
     }
 
     /// Decodes and parses a response that has finished.
-    pub fn finish(&self, response: &PartialReply, finish: Finish) -> Result<Reply> {
-        let without_eos = &response.tokens[..response.tokens.len() - usize::from(finish == Finish::EndToken)];
+    pub fn finish(&self, response: &PartialReply, finish: FinishReason) -> Result<Reply> {
+        let without_eos = &response.tokens[..response.tokens.len() - usize::from(finish == FinishReason::EndToken)];
         let ids: Vec<u32> =
             without_eos.iter().map(|sampled| sampled.token).filter(|&token| self.is_text(token)).collect();
         let mut text = self.tokenizer.decode_after(self.previous_token.as_slice(), &ids)?;
@@ -109,11 +109,11 @@ impl Detokenizer {
         }
         let parsed = match &self.parser {
             Some(parser) => {
-                let mut parsed = parser.format.parse(&text, &parser.tools, finish == Finish::Length);
+                let mut parsed = parser.format.parse(&text, &parser.tools, finish == FinishReason::Length);
                 parsed.calls.truncate(parser.max_calls);
                 parsed
             }
-            None => Parsed { content: text, ..Parsed::default() },
+            None => ParsedTurn { content: text, ..ParsedTurn::default() },
         };
         let message = assistant_message(&parsed, self.prompt_hash ^ stable_hash(ids));
         Ok(Reply { tokens: response.tokens.clone(), finish, parsed, message })
@@ -121,7 +121,7 @@ impl Detokenizer {
 }
 
 /// Builds a reply's message. The ids of its tool calls count up from `id_seed`.
-fn assistant_message(parsed: &Parsed, id_seed: u64) -> Value {
+fn assistant_message(parsed: &ParsedTurn, id_seed: u64) -> Value {
     let mut calls = Vec::new();
     for (index, call) in parsed.calls.iter().flatten().enumerate() {
         // Mistral's templates require an id of nine letters or digits.

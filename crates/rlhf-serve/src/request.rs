@@ -11,9 +11,8 @@ use serde_json::{Map, Value};
 
 /// A request for one or more responses to one prompt.
 #[derive(Clone)]
-// RENAME: CompletionRequest
-pub struct Ask {
-    pub input: Input,
+pub struct CompletionRequest {
+    pub input: PromptInput,
     /// The key of each response's random stream. An episode's recording replaces these with its own key.
     pub stream_keys: Vec<StreamKey>,
     /// `None` uses the service's defaults.
@@ -39,9 +38,9 @@ pub struct Ask {
     pub is_retry: bool,
 }
 
-impl Ask {
+impl CompletionRequest {
     /// Creates a request for one response, with default options.
-    pub fn new(input: Input, key: StreamKey) -> Self {
+    pub fn new(input: PromptInput, key: StreamKey) -> Self {
         Self {
             input,
             stream_keys: vec![key],
@@ -62,8 +61,7 @@ impl Ask {
 
 /// A request's prompt.
 #[derive(Clone)]
-// RENAME: PromptInput
-pub enum Input {
+pub enum PromptInput {
     /// Messages and tool schemas, in the form that a chat template takes.
     Chat {
         messages: Vec<Value>,
@@ -75,7 +73,7 @@ pub enum Input {
     Ids(Vec<u32>),
 }
 
-impl Input {
+impl PromptInput {
     /// Tokenizes the prompt. A prompt that is far longer than `max_tokens` is only partly tokenized.
     pub(crate) fn encode(&self, tokenizer: &Tokenizer, max_tokens: usize) -> Result<Vec<u32>> {
         match self {

@@ -27,8 +27,7 @@ pub struct ResponseStream {
 }
 
 /// What one new token adds to one response.
-// RENAME: ResponseDelta
-pub struct Update {
+pub struct ResponseDelta {
     /// Which of the request's responses the token belongs to.
     pub index: usize,
     /// The new content. With a response's last token, this is all the content that has not been returned yet.
@@ -63,7 +62,7 @@ impl ResponseStream {
     }
 
     /// Waits for the next token of any response. Returns `None` once every response has finished.
-    pub async fn next(&mut self) -> Result<Option<Update>, ApiError> {
+    pub async fn next(&mut self) -> Result<Option<ResponseDelta>, ApiError> {
         if self.unfinished == 0 {
             return Ok(None);
         }
@@ -80,7 +79,7 @@ impl ResponseStream {
             self.cached_tokens = event.cached_tokens;
         }
         let Some(finish) = finish else {
-            return Ok(Some(Update { index, text: self.detokenizer.new_content(response), reply: None }));
+            return Ok(Some(ResponseDelta { index, text: self.detokenizer.new_content(response), reply: None }));
         };
 
         let reply = self.detokenizer.finish(response, finish);
@@ -91,7 +90,7 @@ impl ResponseStream {
             turn.deliver(reply.clone());
         }
         self.unfinished -= 1;
-        Ok(Some(Update { index, text, reply: Some(reply) }))
+        Ok(Some(ResponseDelta { index, text, reply: Some(reply) }))
     }
 
     /// Waits until every response has finished, and returns the replies in order.

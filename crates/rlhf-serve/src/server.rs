@@ -27,20 +27,19 @@ use tokio::sync::Semaphore;
 
 use crate::error::ApiError;
 use crate::recording::Recording;
-use crate::request::Ask;
+use crate::request::CompletionRequest;
 use crate::response_stream::ResponseStream;
-use crate::service::Service;
+use crate::service::CompletionService;
 use crate::wire::{self, ChatCompletions, Completions, RequestDefaults, ResponseWriter, WireFormat};
 
 const MAX_BODY_BYTES: usize = 8 << 20;
 /// The maximum number of responses that are being generated or are queued.
-// RENAME: MAX_ACTIVE_RESPONSES
-pub const MOST_RESPONSES: usize = 2048;
+pub const MAX_ACTIVE_RESPONSES: usize = 2048;
 
 /// What an API key gives access to.
 #[derive(Clone)]
 struct Session {
-    service: Arc<Service>,
+    service: Arc<CompletionService>,
     /// The episode in which the key's requests are recorded.
     recording: Option<Arc<Recording>>,
 }
@@ -78,7 +77,7 @@ impl Server {
             start_time: wire::unix_time(),
             sessions: Mutex::default(),
             request_count: AtomicU64::new(0),
-            response_permits: Semaphore::new(MOST_RESPONSES).into(),
+            response_permits: Semaphore::new(MAX_ACTIVE_RESPONSES).into(),
         })
     }
 
@@ -102,7 +101,7 @@ impl Server {
         let _runtime_context = runtime.enter();
         listener.set_nonblocking(true)?;
         // With the standard library's backlog of 128, a burst of clients would have to retry their connections.
-        let socket = TcpSocket::from_std_stream(OwnedFd::from(listener).into()).listen(MOST_RESPONSES as u32)?;
+        let socket = TcpSocket::from_std_stream(OwnedFd::from(listener).into()).listen(MAX_ACTIVE_RESPONSES as u32)?;
         // Streamed chunks are small, and Nagle's algorithm would delay them.
         let socket = socket.tap_io(|connection| _ = connection.set_nodelay(true));
         runtime.spawn(axum::serve(socket, router).into_future());
@@ -114,12 +113,12 @@ impl Server {
     }
 
     /// Opens `service` to clients that have `api_key`, or to every local client if there is no key.
-    pub fn open(&self, api_key: Option<&str>, service: Arc<Service>) {
+    pub fn open(&self, api_key: Option<&str>, service: Arc<CompletionService>) {
         self.sessions().insert(api_key.map(sha256), Session { service, recording: None });
     }
 
     /// Opens a session whose requests are recorded as the turns of one episode.
-    pub fn open_episode(&self, api_key: &str, service: Arc<Service>, recording: Arc<Recording>) {
+    pub fn open_episode(&self, api_key: &str, service: Arc<CompletionService>, recording: Arc<Recording>) {
         self.sessions().insert(Some(sha256(api_key)), Session { service, recording: Some(recording) });
     }
 
@@ -162,7 +161,7 @@ impl Server {
         json!({"id": self.model_name, "object": "model", "created": self.start_time, "owned_by": "rlhf"})
     }
 
-    fn start_request(&self, session: &Session, request: Ask) -> Result<ResponseStream, ApiError> {
+    fn start_request(&self, session: &Session, request: CompletionRequest) -> Result<ResponseStream, ApiError> {
         if let Some(recording) = &session.recording {
             return start_turn(&session.service, recording, request);
         }
@@ -172,7 +171,7 @@ impl Server {
             Err(_) => Err(ApiError::new(
                 429,
                 "queue_full",
-                format!("{MOST_RESPONSES} responses are already in progress; try again later"),
+                format!("{MAX_ACTIVE_RESPONSES} responses are already in progress; try again later"),
             )),
         }
     }
@@ -184,7 +183,11 @@ fn bearer_token(headers: &HeaderMap) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
 }
 
-fn start_turn(service: &Service, recording: &Arc<Recording>, request: Ask) -> Result<ResponseStream, ApiError> {
+fn start_turn(
+    service: &CompletionService,
+    recording: &Arc<Recording>,
+    request: CompletionRequest,
+) -> Result<ResponseStream, ApiError> {
     static SAMPLING_NOTE: Once = Once::new();
     if request.stream_keys.len() > 1 {
         return Err(ApiError::invalid(
@@ -237,10 +240,10 @@ async fn complete<F: WireFormat>(State(server): State<Arc<Server>>, http: Reques
     let (requests, options) = wire::parse_body::<F>(&body, defaults)?;
     let mut streams = Vec::new();
     for request in requests {
-        streams.push(server.start_request(&session, Ask { is_retry, ..request })?);
+        streams.push(server.start_request(&session, CompletionRequest { is_retry, ..request })?);
     }
     let writer =
-        ResponseWriter::<F>::new(options, streams, &server.model_name, session.service.rules.tokenizer.clone());
+        ResponseWriter::<F>::new(options, streams, &server.model_name, session.service.config.tokenizer.clone());
     if options.stream {
         Ok(Sse::new(stream::unfold(Some(writer), next_event)).into_response())
     } else {

@@ -3,30 +3,27 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rlhf_data::{CALL_FORMATS, CallFormat, Tokenizer, stable_hash};
-use rlhf_model::{Decoding, Sampling};
+use rlhf_data::{CALL_FORMATS, Tokenizer, ToolCallFormat, stable_hash};
+use rlhf_model::{DecodingParams, Sampling};
 use rlhf_settings::Settings;
 use serde_json::json;
 use tokio::sync::oneshot;
 
 use crate::error::ApiError;
-use crate::generator::{self, GenerationJob, Generator, Queue};
+use crate::generator::{self, GenerationJob, GenerationQueue, Generator};
 use crate::recording::Recording;
 use crate::reply::{Detokenizer, ToolCallParser};
-use crate::request::{Ask, Input};
+use crate::request::{CompletionRequest, PromptInput};
 use crate::response_stream::ResponseStream;
 
 /// The tokenizer, limits and defaults that apply to every request.
 #[derive(Clone)]
-// RENAME: ServiceConfig
-pub struct Rules {
+pub struct ServiceConfig {
     pub tokenizer: Arc<Tokenizer>,
     /// The format in which tool calls are parsed, or the reason why requests with tools are rejected.
-    // RENAME: tool_call_format
-    pub format: Result<&'static CallFormat, String>,
+    pub tool_call_format: Result<&'static ToolCallFormat, String>,
     /// The maximum length of a prompt and its response together, in tokens.
-    // RENAME: max_sequence_length
-    pub longest: usize,
+    pub max_sequence_length: usize,
     vocab_size: usize,
     system_prompt: Option<String>,
     /// `rollout.stop`. Unlike a request's own stop strings, these stay in the text.
@@ -34,7 +31,7 @@ pub struct Rules {
     ignore_eos: bool,
 }
 
-impl Rules {
+impl ServiceConfig {
     pub fn new(settings: &Settings, tokenizer: Arc<Tokenizer>, vocab_size: usize, context: usize) -> Result<Self> {
         let format = match &settings.tools.format {
             Some(name) => Ok(named_call_format(name)?),
@@ -42,8 +39,8 @@ impl Rules {
         };
         Ok(Self {
             tokenizer,
-            format,
-            longest: context.min(settings.model.max_length.unwrap_or(context)),
+            tool_call_format: format,
+            max_sequence_length: context.min(settings.model.max_length.unwrap_or(context)),
             vocab_size,
             system_prompt: settings.data.system_prompt.clone(),
             stop: settings.rollout.stop.clone(),
@@ -52,13 +49,13 @@ impl Rules {
     }
 }
 
-fn named_call_format(name: &str) -> Result<&'static CallFormat> {
+fn named_call_format(name: &str) -> Result<&'static ToolCallFormat> {
     let known = CALL_FORMATS.each_ref().map(|format| format.name).join(", ");
-    CallFormat::named(name).with_context(|| format!("tools.format={name} is not one of {known}"))
+    ToolCallFormat::named(name).with_context(|| format!("tools.format={name} is not one of {known}"))
 }
 
 /// Returns the format in which the chat template writes tool calls, or the reason why it does not support tools.
-fn template_call_format(tokenizer: &Tokenizer) -> Result<&'static CallFormat, String> {
+fn template_call_format(tokenizer: &Tokenizer) -> Result<&'static ToolCallFormat, String> {
     let advice = "set data.chat_template to one for tools, or tools.format if the model knows its tools without it";
     match tokenizer.call_format() {
         Ok(Some(format)) if tokenizer.reads_tools() => Ok(format),
@@ -68,28 +65,30 @@ fn template_call_format(tokenizer: &Tokenizer) -> Result<&'static CallFormat, St
 }
 
 /// Accepts requests from any thread.
-// RENAME: CompletionService
-pub struct Service {
-    // RENAME: config
-    pub rules: Rules,
+pub struct CompletionService {
+    pub config: ServiceConfig,
     /// The default sampling parameters. Requests within an episode cannot override them.
     pub(crate) sampling: Sampling,
     generator: Generator,
 }
 
-impl Service {
+impl CompletionService {
     /// Creates a service and its queue. Requests wait in the queue until the thread that owns the model runs it.
-    pub fn new(service_config: Rules, sampling: Sampling) -> (Arc<Self>, Queue) {
+    pub fn new(service_config: ServiceConfig, sampling: Sampling) -> (Arc<Self>, GenerationQueue) {
         let (generator, queue) = generator::channel();
-        (Arc::new(Self { rules: service_config, sampling, generator }), queue)
+        (Arc::new(Self { config: service_config, sampling, generator }), queue)
     }
 
     /// Starts a request that belongs to no episode. `guard` is dropped when the engine is done with the request.
-    pub fn start(&self, mut request: Ask, guard: impl Send + 'static) -> Result<ResponseStream, ApiError> {
+    pub fn start(
+        &self,
+        mut request: CompletionRequest,
+        guard: impl Send + 'static,
+    ) -> Result<ResponseStream, ApiError> {
         self.add_system_prompt(&mut request);
         self.check_tool_support(&request)?;
-        let max_length = self.rules.longest;
-        let prompt = request.input.encode(&self.rules.tokenizer, max_length);
+        let max_length = self.config.max_sequence_length;
+        let prompt = request.input.encode(&self.config.tokenizer, max_length);
         let prompt = prompt.map_err(|error| ApiError::invalid("messages", error))?;
 
         let prompt_length = prompt.len();
@@ -117,38 +116,42 @@ impl Service {
 
     /// Starts the next turn of an episode. The request's sampling parameters and penalties are ignored, because
     /// training assumes that every token was sampled with the run's own.
-    pub fn start_turn(&self, mut request: Ask, recording: &Arc<Recording>) -> Result<ResponseStream, ApiError> {
+    pub fn start_turn(
+        &self,
+        mut request: CompletionRequest,
+        recording: &Arc<Recording>,
+    ) -> Result<ResponseStream, ApiError> {
         self.add_system_prompt(&mut request);
         self.check_tool_support(&request)?;
         if request.wants_prompt_log_probs {
             return Err(ApiError::invalid("echo", "a prompt's tokens cannot be scored within an episode"));
         }
         request.input.mask_secrets();
-        let turn = recording.begin_turn(&request.input, request.is_retry, &self.rules.tokenizer)?;
-        let request = Ask { stream_keys: vec![turn.key], sampling: None, penalties: None, ..request };
+        let turn = recording.begin_turn(&request.input, request.is_retry, &self.config.tokenizer)?;
+        let request = CompletionRequest { stream_keys: vec![turn.key], sampling: None, penalties: None, ..request };
         let stream = self.submit(request, turn.prompt.clone(), turn.token_budget, Box::new(recording.job_guard()))?;
         Ok(stream.recorded_as(turn))
     }
 
-    fn add_system_prompt(&self, request: &mut Ask) {
-        if let Some(text) = &self.rules.system_prompt
-            && let Input::Chat { messages, .. } = &mut request.input
+    fn add_system_prompt(&self, request: &mut CompletionRequest) {
+        if let Some(text) = &self.config.system_prompt
+            && let PromptInput::Chat { messages, .. } = &mut request.input
             && messages.iter().all(|message| message["role"] != "system")
         {
             messages.insert(0, json!({"role": "system", "content": text}));
         }
     }
 
-    fn check_tool_support(&self, request: &Ask) -> Result<(), ApiError> {
+    fn check_tool_support(&self, request: &CompletionRequest) -> Result<(), ApiError> {
         let may_call_tools = request.input.tools().is_some() && request.max_tool_calls > 0;
-        match &self.rules.format {
+        match &self.config.tool_call_format {
             Err(reason) if may_call_tools => Err(ApiError::invalid("tools", reason)),
             _ => Ok(()),
         }
     }
 
-    fn check_token_ids(&self, request: &Ask, prompt: &[u32]) -> Result<(), ApiError> {
-        let vocab_size = self.rules.vocab_size;
+    fn check_token_ids(&self, request: &CompletionRequest, prompt: &[u32]) -> Result<(), ApiError> {
+        let vocab_size = self.config.vocab_size;
         let is_unknown = |&token: &u32| token as usize >= vocab_size;
         if prompt.is_empty() || prompt.iter().any(is_unknown) {
             let message = format!("it needs at least one token, and each token id must be below {vocab_size}");
@@ -165,7 +168,7 @@ impl Service {
     /// Queues a job for the engine. No response gets more than `token_budget` tokens.
     fn submit(
         &self,
-        request: Ask,
+        request: CompletionRequest,
         prompt: Vec<u32>,
         token_budget: usize,
         guard: Box<dyn Send>,
@@ -173,10 +176,10 @@ impl Service {
         self.check_token_ids(&request, &prompt)?;
         let detokenizer = self.detokenizer(&request, &prompt);
         let response_count = request.stream_keys.len();
-        let decoding = Decoding {
+        let decoding = DecodingParams {
             sampling: request.sampling.unwrap_or(self.sampling),
             max_new_tokens: request.max_tokens.unwrap_or(token_budget).min(token_budget),
-            ignores_end: request.ignore_eos || self.rules.ignore_eos,
+            ignore_eos: request.ignore_eos || self.config.ignore_eos,
             alternatives: request.top_log_probs,
         };
         let (log_probs_sender, log_probs_receiver) = request.wants_prompt_log_probs.then(oneshot::channel).unzip();
@@ -186,15 +189,15 @@ impl Service {
             decoding,
             penalties: request.penalties,
             prompt_log_probs: log_probs_sender,
-            stop: [request.stop, self.rules.stop.clone()].concat(),
+            stop: [request.stop, self.config.stop.clone()].concat(),
             _guard: guard,
         });
         Ok(ResponseStream::new(prompt, response_count, detokenizer, events, log_probs_receiver))
     }
 
-    fn detokenizer(&self, request: &Ask, prompt: &[u32]) -> Detokenizer {
-        let is_chat = matches!(request.input, Input::Chat { .. });
-        let parser = match (&self.rules.format, request.input.tools()) {
+    fn detokenizer(&self, request: &CompletionRequest, prompt: &[u32]) -> Detokenizer {
+        let is_chat = matches!(request.input, PromptInput::Chat { .. });
+        let parser = match (&self.config.tool_call_format, request.input.tools()) {
             (Ok(format), Some(tools)) if request.max_tool_calls > 0 => {
                 Some(ToolCallParser { format, tools: tools.to_vec(), max_calls: request.max_tool_calls })
             }
@@ -205,7 +208,7 @@ impl Service {
             _ => None,
         };
         Detokenizer {
-            tokenizer: self.rules.tokenizer.clone(),
+            tokenizer: self.config.tokenizer.clone(),
             parser,
             stop: request.stop.clone(),
             previous_token: if is_chat { None } else { prompt.last().copied() },

@@ -53,13 +53,12 @@ pub fn masked(text: &str) -> String {
 /// Prints a line to standard output.
 pub fn result(text: impl Display) {
     if !IS_MUTED.load(Ordering::Relaxed) {
-        note_written(print(io::stdout(), text));
+        record_write_result(print(io::stdout(), text));
     }
 }
 
 /// Records the result of a write to standard output. A broken pipe, as after `| head`, is not an error.
-// RENAME: record_write_result
-pub fn note_written(outcome: io::Result<()>) {
+pub fn record_write_result(outcome: io::Result<()>) {
     if let Some(error) = outcome.err().filter(|error| error.kind() != ErrorKind::BrokenPipe) {
         WRITE_ERROR.get_or_init(|| error.to_string());
     }
@@ -177,8 +176,7 @@ impl Bar {
         self.bar.set_length(total as u64);
     }
 
-    // RENAME: set_message
-    pub fn say(&self, message: String) {
+    pub fn set_message(&self, message: String) {
         self.bar.set_message(message);
     }
 }

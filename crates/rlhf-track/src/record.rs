@@ -15,8 +15,7 @@ pub const SAMPLES: &str = "samples.jsonl";
 
 /// Everything that is logged for one step.
 #[derive(Clone, Default)]
-// RENAME: StepRecord
-pub struct Record {
+pub struct StepRecord {
     pub step: usize,
     pub metrics: Metrics,
     pub events: Vec<Event>,
@@ -45,18 +44,17 @@ pub struct Sample {
     pub details: Map<String, Value>,
     /// For a multi-turn episode, each of its sequences in full, as the model saw it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub conversation: Vec<Vec<Span>>,
+    pub conversation: Vec<Vec<TextSpan>>,
 }
 
 /// A stretch of a sequence whose tokens are either all trained on or all masked out.
 #[derive(Clone, Serialize, Deserialize)]
-// RENAME: TextSpan
-pub struct Span {
+pub struct TextSpan {
     pub text: String,
     pub trained: bool,
 }
 
-impl Record {
+impl StepRecord {
     /// Streams the logged steps of the run in the folder `run`, in order.
     pub(crate) fn read(run: &Path) -> Result<impl Iterator<Item = Self> + use<>> {
         let mut events = entries_by_step(&run.join(EVENTS))?;

@@ -48,8 +48,7 @@ struct Variable {
 
 impl Secrets {
     /// Collects the environment variables that look like secrets. A shell may have expanded them into the settings.
-    // RENAME: from_environment
-    pub fn of_environment() -> Self {
+    pub fn from_environment() -> Self {
         let mut variables = Vec::new();
         for (name, value) in std::env::vars_os() {
             if let Ok(name) = name.into_string()
@@ -65,8 +64,7 @@ impl Secrets {
 
     /// Records that a setting interpolated the environment variable `name`. `is_passed_on` means that the setting goes
     /// to the user's own code, where any long text may be a secret.
-    // RENAME: record_interpolation
-    pub fn refer_to(&mut self, name: &str, value: &str, is_passed_on: bool) {
+    pub fn record_interpolation(&mut self, name: &str, value: &str, is_passed_on: bool) {
         let is_known = !value.is_empty() && is_secret(name, value);
         let is_plain = value.parse::<f64>().is_ok() || Path::new(value).exists() || has_word(name, "model");
         if is_known || (is_passed_on && value.len() >= MIN_SECRET_LEN && !is_plain) {
@@ -250,12 +248,13 @@ fn words(name: &str) -> Vec<String> {
 }
 
 /// Compares two values of a setting. A string that contains [`MASK`] matches anything.
-// RENAME: equal_unless_masked
-pub fn may_agree(a: &Value, b: &Value) -> bool {
+pub fn equal_unless_masked(a: &Value, b: &Value) -> bool {
     match (a, b) {
-        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| may_agree(a, b)),
+        (Value::Array(a), Value::Array(b)) => {
+            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| equal_unless_masked(a, b))
+        }
         (Value::Object(a), Value::Object(b)) => {
-            a.len() == b.len() && a.iter().all(|(name, a)| b.get(name).is_some_and(|b| may_agree(a, b)))
+            a.len() == b.len() && a.iter().all(|(name, a)| b.get(name).is_some_and(|b| equal_unless_masked(a, b)))
         }
         _ => a == b || [a, b].iter().any(|value| value.as_str().is_some_and(|text| text.contains(MASK))),
     }

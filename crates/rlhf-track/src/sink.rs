@@ -2,12 +2,11 @@
 
 use anyhow::Result;
 
-use crate::Record;
+use crate::StepRecord;
 
 /// How a run ended.
 #[derive(Clone, Copy, PartialEq)]
-// RENAME: RunOutcome
-pub enum Outcome {
+pub enum RunOutcome {
     Finished,
     /// The run was interrupted, and can be resumed.
     Stopped,
@@ -15,10 +14,10 @@ pub enum Outcome {
 }
 
 pub(crate) trait Sink {
-    fn add(&mut self, record: &Record) -> Result<()>;
+    fn add(&mut self, record: &StepRecord) -> Result<()>;
 
     /// Writes buffered output. It is called whenever no step is queued, and then at least once a second.
     fn flush(&mut self) -> Result<()>;
 
-    fn finish(&mut self, outcome: Outcome) -> Result<()>;
+    fn finish(&mut self, outcome: RunOutcome) -> Result<()>;
 }

@@ -14,8 +14,7 @@ pub fn variance(values: impl IntoIterator<Item: Borrow<f64>> + Clone) -> f64 {
 }
 
 /// Returns the population standard deviation, which divides by n, as NumPy does by default.
-// RENAME: std_dev
-pub fn deviation(values: impl IntoIterator<Item: Borrow<f64>> + Clone) -> f64 {
+pub fn std_dev(values: impl IntoIterator<Item: Borrow<f64>> + Clone) -> f64 {
     let (sum, count) = squared_deviations(values);
     (sum / count as f64).sqrt()
 }

@@ -10,11 +10,9 @@ use crate::metrics::Metrics;
 
 /// A callback at each phase boundary. It synchronizes the device and gives the next phase's name, if any, to a
 /// profiler.
-// RENAME: PhaseHook
-pub type Mark<'a> = &'a dyn Fn(Option<&'static str>) -> Result<()>;
+pub type PhaseHook<'a> = &'a dyn Fn(Option<&'static str>) -> Result<()>;
 
-// RENAME: StepContext
-pub struct Step<'a> {
+pub struct StepContext<'a> {
     /// The step's number, counted from 1.
     pub number: usize,
     pub metrics: Metrics,
@@ -23,11 +21,11 @@ pub struct Step<'a> {
     pub phases: BTreeMap<&'static str, f64>,
     /// The phase in progress and its start time.
     current: Option<(&'static str, Instant)>,
-    on_phase_change: Mark<'a>,
+    on_phase_change: PhaseHook<'a>,
 }
 
-impl<'a> Step<'a> {
-    pub fn new(number: usize, events: &'a mut Events, on_phase_change: Mark<'a>) -> Self {
+impl<'a> StepContext<'a> {
+    pub fn new(number: usize, events: &'a mut Events, on_phase_change: PhaseHook<'a>) -> Self {
         Self { number, metrics: Metrics::default(), events, phases: BTreeMap::new(), current: None, on_phase_change }
     }
 

@@ -2,14 +2,14 @@
 //! token of a response (Agarwal et al. 2023, arXiv:2306.13649). No gradient flows through the sampling.
 
 use anyhow::{Context, Result};
-use rlhf_data::{Batch, Draws};
+use rlhf_data::{Batch, RandomStream};
 use rlhf_dist::interrupt;
-use rlhf_model::{Divergence, Model, Pack, TeacherFeatures};
-use rlhf_track::Step;
+use rlhf_model::{Divergence, Model, PackedBatch, TeacherFeatures};
+use rlhf_track::StepContext;
 
 use crate::learner::{Learner, UpdateLimits};
-use crate::loss::weigh;
-use crate::micro_batcher::{Sequences, Splitter, in_batch_order};
+use crate::loss::weighted;
+use crate::micro_batcher::{MicroBatcher, Sequences, in_batch_order};
 use crate::objective::{Evaluation, Objective, StepHealth, ValidationChunks};
 
 pub struct Distill {
@@ -31,10 +31,10 @@ impl Teacher {
     /// passes must come before the student's.
     fn with_features<T>(
         &self,
-        batcher: &Splitter,
+        batcher: &MicroBatcher,
         sequences: &Sequences,
         micro_batches: &[Vec<usize>],
-        work: impl FnOnce(Vec<(Pack, TeacherFeatures)>) -> Result<T>,
+        work: impl FnOnce(Vec<(PackedBatch, TeacherFeatures)>) -> Result<T>,
     ) -> Result<T> {
         let run_teacher = |members: &Vec<usize>| {
             interrupt::check()?;
@@ -43,16 +43,16 @@ impl Teacher {
             sequences.replay_routes(members, &mut pack);
             anyhow::Ok((pack, features))
         };
-        let inputs = self.model.together(|| micro_batches.iter().map(run_teacher).collect())?;
-        self.model.together(|| work(inputs))
+        let inputs = self.model.in_lockstep(|| micro_batches.iter().map(run_teacher).collect())?;
+        self.model.in_lockstep(|| work(inputs))
     }
 }
 
 impl Objective for Distill {
-    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<StepHealth>> {
+    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut StepContext) -> Result<Option<StepHealth>> {
         let all = batch.sequences();
         let sequences = Sequences::masked(&all).with_routes(&batch.routes);
-        let mini_batches = self.actor.mini_batches(batch, Draws::MiniBatches.key(self.seed, step.number, 0, 0));
+        let mini_batches = self.actor.mini_batches(batch, RandomStream::MiniBatches.key(self.seed, step.number, 0, 0));
         let updates = self.actor.train_step(&mini_batches, limits, step, |actor, mini_batch, bar| {
             let aggregator = actor.aggregator(&sequences.flatten(mini_batch));
             let micro_batches = actor.batcher.micro_batches(&sequences, mini_batch)?;
@@ -65,7 +65,7 @@ impl Objective for Distill {
                     let tokens = actor.model.distill(&pack, &features, &weights, gradients)?;
                     let (divergences, entropies): (Vec<f32>, Vec<f32>) =
                         tokens.iter().map(|token| (token.divergence, token.entropy)).unzip();
-                    totals.loss += weigh(&weights, &divergences).sum::<f64>();
+                    totals.loss += weighted(&weights, &divergences).sum::<f64>();
                     totals.metrics.add("actor/entropy", aggregator.token_mean(entropies, &flat.mask));
                     Ok(())
                 })
@@ -86,7 +86,7 @@ impl Objective for Distill {
                 let micro_batches = batcher.micro_batches(&sequences, part)?;
                 let mut local = Vec::new();
                 self.teacher.with_features(batcher, &sequences, &micro_batches, |inputs| {
-                    model.together(|| {
+                    model.in_lockstep(|| {
                         for (members, (pack, features)) in micro_batches.iter().zip(inputs) {
                             let divergences = sequences.split(members, model.divergences(&pack, &features)?);
                             local.extend(members.iter().copied().zip(divergences));
@@ -94,7 +94,7 @@ impl Objective for Distill {
                         Ok(())
                     })
                 })?;
-                for token in in_batch_order(batcher.cluster.pool(local)?).into_iter().flatten() {
+                for token in in_batch_order(batcher.cluster.all_gather(local)?).into_iter().flatten() {
                     total += f64::from(token.divergence);
                     tokens += 1;
                 }

@@ -1,9 +1,9 @@
 //! The guards that intervene: they limit a step's updates, and roll back a step that leaves a model unhealthy.
 
 use anyhow::{Result, ensure};
-use rlhf_model::Snapshot;
+use rlhf_model::WeightSnapshot;
 use rlhf_settings::Settings;
-use rlhf_track::{Events, Metrics, ROLLBACK, Step};
+use rlhf_track::{Events, Metrics, ROLLBACK, StepContext};
 use serde::{Deserialize, Serialize};
 
 use crate::learner::{KlCoefficients, Learner, UpdateLimits, UpdateReport};
@@ -59,7 +59,7 @@ impl Guard {
     }
 
     /// Copies the learners' weights before a step, if rollbacks are on.
-    pub fn snapshot(learners: &[&Learner], settings: &Settings) -> Result<Vec<Snapshot>> {
+    pub fn snapshot(learners: &[&Learner], settings: &Settings) -> Result<Vec<WeightSnapshot>> {
         if !settings.guard.rollback {
             return Ok(Vec::new());
         }
@@ -70,10 +70,10 @@ impl Guard {
     pub fn judge(
         &mut self,
         health: StepHealth,
-        snapshots: Vec<Snapshot>,
+        snapshots: Vec<WeightSnapshot>,
         learners: Vec<&mut Learner>,
         settings: &Settings,
-        step: &mut Step,
+        step: &mut StepContext,
     ) -> Result<()> {
         report_skips(&health.updates, settings, step);
         self.steps_since_rollback += 1;
@@ -143,7 +143,7 @@ impl Guard {
     }
 }
 
-fn report_skips(updates: &[UpdateReport], settings: &Settings, step: &mut Step) {
+fn report_skips(updates: &[UpdateReport], settings: &Settings, step: &mut StepContext) {
     for &UpdateReport { name, not_finite, past_target, policy_kl, .. } in updates {
         if not_finite > 0 {
             let message =

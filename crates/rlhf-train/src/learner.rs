@@ -8,17 +8,17 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use rand::seq::SliceRandom;
 use rlhf_data::{Batch, Tokenizer};
-use rlhf_dist::{Group, interrupt};
-use rlhf_model::{AdamW, AdamWConfig, ExpertLoad, Gradients, Model, Snapshot, StreamKey, stream};
+use rlhf_dist::{ProcessGroup, interrupt};
+use rlhf_model::{AdamW, AdamWConfig, ExpertLoad, Gradients, Model, StreamKey, WeightSnapshot, stream};
 use rlhf_settings::{Learning, Schedule};
 use rlhf_track::console::Bar;
 use rlhf_track::statistics::GB;
-use rlhf_track::{Metrics, Step};
+use rlhf_track::{Metrics, StepContext};
 use serde::{Deserialize, Serialize};
 
 use crate::columns::FlatBatch;
-use crate::loss::{Aggregator, count};
-use crate::micro_batcher::Splitter;
+use crate::loss::{Aggregator, count_unmasked};
+use crate::micro_batcher::MicroBatcher;
 
 /// The counters that a checkpoint stores for a learner.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -98,7 +98,7 @@ pub struct Learner {
     /// `actor` or `critic`, which is the prefix of the learner's metrics and settings.
     pub name: &'static str,
     pub model: Model,
-    pub batcher: Splitter,
+    pub batcher: MicroBatcher,
     learning: Learning,
     optimizer: AdamW,
     peak_flops: Option<f64>,
@@ -111,7 +111,7 @@ impl Learner {
         name: &'static str,
         model: Model,
         learning: Learning,
-        batcher: Splitter,
+        batcher: MicroBatcher,
         peak_flops: Option<f64>,
         total_steps: usize,
     ) -> Self {
@@ -127,7 +127,7 @@ impl Learner {
 
     /// Like [`mini_batches`](Self::mini_batches), but every `unit_size` consecutive episodes stay together.
     pub fn mini_batches_in_units(&self, batch: &Batch, unit_size: usize, key: StreamKey) -> Vec<Vec<usize>> {
-        let spans = batch.spans();
+        let spans = batch.sequence_ranges();
         let mut rng = stream(key);
         let mut mini_batches = Vec::new();
         let mut units: Vec<_> = spans.chunks(unit_size).collect();
@@ -146,7 +146,7 @@ impl Learner {
     }
 
     pub fn aggregator(&self, mini_batch: &FlatBatch) -> Aggregator {
-        let tokens = count(&mini_batch.mask);
+        let tokens = count_unmasked(&mini_batch.mask);
         let sequences = mini_batch.offsets.len() - 1;
         let mode = self.learning.loss_agg_mode;
         let scale_factor = self.learning.loss_scale_factor.unwrap_or(1.0);
@@ -170,7 +170,7 @@ impl Learner {
             bar.advance(micro_batches[index].len() * cluster.ranks.workers.size());
             Ok(())
         })?;
-        let totals = cluster.pool(vec![local_totals])?.into_iter().fold(LossTotals::default(), LossTotals::add);
+        let totals = cluster.all_gather(vec![local_totals])?.into_iter().fold(LossTotals::default(), LossTotals::add);
         Ok(Accumulated { gradients, totals })
     }
 
@@ -190,7 +190,7 @@ impl Learner {
         let started = Instant::now();
         let flops_before = self.model.flops.useful();
         for (done, mini_batch) in mini_batches.iter().enumerate() {
-            self.model.balancing = self.learning.router_loss_coef / mini_batch.len() as f64;
+            self.model.router_loss_weight = self.learning.router_loss_coef / mini_batch.len() as f64;
             let Accumulated { gradients, totals } = accumulate(self, mini_batch)?;
             let LossTotals { loss, policy_kl, reference_kl, mut metrics } = totals;
             report.policy_kl = report.policy_kl.max(policy_kl);
@@ -245,11 +245,11 @@ impl Learner {
         &mut self,
         mini_batches: &[Vec<usize>],
         limits: UpdateLimits,
-        step: &mut Step,
+        step: &mut StepContext,
         mut accumulate: impl FnMut(&Self, &[usize], &Bar) -> Result<Accumulated>,
     ) -> Result<UpdateReport> {
         // The weights change from here on, so signals are deferred until the end of the step.
-        let _hold = interrupt::hold();
+        let _hold = interrupt::defer();
         let bar = Bar::new("update", mini_batches.iter().map(Vec::len).sum());
         step.enter("update_actor")?;
         let report = self.update(mini_batches, limits, &mut step.metrics, |learner, mini_batch| {
@@ -266,7 +266,7 @@ impl Learner {
         gpu.synchronize()?;
         let rate = (self.model.flops.useful() - flops) as f64 / since.elapsed().as_secs_f64();
         let utilizations: Option<f64> =
-            self.world().exchange(self.peak_flops.map(|peak| rate / peak))?.into_iter().sum();
+            self.world().all_gather_object(self.peak_flops.map(|peak| rate / peak))?.into_iter().sum();
         Ok(utilizations.map(|utilizations| utilizations / self.world().size() as f64))
     }
 
@@ -278,7 +278,7 @@ impl Learner {
     }
 
     /// Restores a snapshot. The optimizer is reset too, because its moments contain the harmful gradients.
-    pub fn roll_back(&mut self, healthy: Snapshot) -> Result<()> {
+    pub fn roll_back(&mut self, healthy: WeightSnapshot) -> Result<()> {
         self.state.skips_in_a_row = 0;
         self.model.restore(healthy)?;
         self.optimizer.reset()
@@ -303,7 +303,7 @@ impl Learner {
     /// Writes the folder `NAME/`, which transformers or peft can load, and `NAME_optimizer.safetensors`.
     pub fn save(&self, checkpoint: &Path, base: &str, tokenizer: &Tokenizer) -> Result<()> {
         let folder = checkpoint.join(self.name);
-        self.world().lead(|| {
+        self.world().broadcast_from_leader(|| {
             std::fs::create_dir(&folder)?;
             tokenizer.copy_to(&folder)
         })?;
@@ -317,7 +317,7 @@ impl Learner {
         self.optimizer.load(&self.moments_file(checkpoint), &self.model, state.optimizer_steps)
     }
 
-    fn world(&self) -> Group {
+    fn world(&self) -> ProcessGroup {
         self.batcher.cluster.ranks.world
     }
 

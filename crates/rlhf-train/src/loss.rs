@@ -26,7 +26,7 @@ impl Aggregator {
                 Aggregation::TokenMean => self.tokens as f64,
                 Aggregation::TokenSum => 1.0,
                 Aggregation::SeqMeanTokenSum => sequences,
-                Aggregation::SeqMeanTokenMean => sequences * count(mask) as f64,
+                Aggregation::SeqMeanTokenMean => sequences * count_unmasked(mask) as f64,
                 Aggregation::SeqMeanTokenSumNorm => sequences * self.scale_factor,
             };
             mask.iter().map(move |&trained| if trained { divisor.recip() as f32 } else { 0.0 })
@@ -42,14 +42,12 @@ impl Aggregator {
 }
 
 /// The number of unmasked tokens.
-// RENAME: count_unmasked
-pub fn count(mask: &[bool]) -> usize {
+pub fn count_unmasked(mask: &[bool]) -> usize {
     mask.iter().filter(|&&trained| trained).count()
 }
 
 /// `weight × value` for each token. A masked token gives 0 even if its value is NaN.
-// RENAME: weighted
-pub fn weigh(weights: &[f32], values: &[f32]) -> impl Iterator<Item = f64> {
+pub fn weighted(weights: &[f32], values: &[f32]) -> impl Iterator<Item = f64> {
     weights
         .iter()
         .zip(values)
@@ -60,8 +58,7 @@ pub fn weigh(weights: &[f32], values: &[f32]) -> impl Iterator<Item = f64> {
 pub struct ValueLoss {
     pub losses: Vec<f32>,
     /// The derivative of each loss with respect to its prediction.
-    // RENAME: derivatives
-    pub slopes: Vec<f32>,
+    pub derivatives: Vec<f32>,
     /// 1 where clipping raised the loss.
     pub clipped: Vec<f32>,
 }
@@ -69,13 +66,13 @@ pub struct ValueLoss {
 /// PPO's clipped value loss: half the larger of two squared errors, that of the prediction and that of the prediction
 /// clipped to within `range` of its old value.
 pub fn value_loss(predictions: &[f32], old_values: &[f32], returns: &[f32], range: f32) -> ValueLoss {
-    let mut result = ValueLoss { losses: Vec::new(), slopes: Vec::new(), clipped: Vec::new() };
+    let mut result = ValueLoss { losses: Vec::new(), derivatives: Vec::new(), clipped: Vec::new() };
     for ((&prediction, &old), &target) in predictions.iter().zip(old_values).zip(returns) {
         let error = prediction - target;
         let clipped_error = prediction.max(old - range).min(old + range) - target;
         let clipped = clipped_error.abs() > error.abs();
         result.losses.push(0.5 * if clipped { clipped_error } else { error }.powi(2));
-        result.slopes.push(if clipped { 0.0 } else { error });
+        result.derivatives.push(if clipped { 0.0 } else { error });
         result.clipped.push(clipped.into());
     }
     result
@@ -97,5 +94,5 @@ pub fn apply_kl_penalty(
             total += f64::from(kl);
         }
     }
-    Ok(total / count(mask).max(1) as f64)
+    Ok(total / count_unmasked(mask).max(1) as f64)
 }

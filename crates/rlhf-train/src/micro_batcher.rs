@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use rlhf_data::{Detail, Episode, PolicyStats};
+use rlhf_data::{Episode, PolicyStats, StatsLevel};
 use rlhf_dist::interrupt;
-use rlhf_model::{Cluster, Limits, Model, Pack, RouteTable, Sequence, TokenStats, micro_batches_in_units};
+use rlhf_model::{BatchLimits, Cluster, Model, PackedBatch, RouteTable, Sequence, TokenStats, micro_batches_in_units};
 use rlhf_track::console::Bar;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::columns::FlatBatch;
-use crate::loss::count;
+use crate::loss::count_unmasked;
 
 /// Results for some sequences of a batch, each with the index of its sequence.
 type Indexed<T> = Vec<(usize, T)>;
@@ -46,7 +46,7 @@ impl<'a> Sequences<'a> {
 
     pub fn output_count(&self, index: usize) -> usize {
         match &self.masks {
-            Some(masks) => count(masks[index]),
+            Some(masks) => count_unmasked(masks[index]),
             None => self.all[index].response.len(),
         }
     }
@@ -67,7 +67,7 @@ impl<'a> Sequences<'a> {
     }
 
     /// Makes a packed batch of `members` replay the sampler's routes. Only the policy may then run on it.
-    pub fn replay_routes(&self, members: &[usize], pack: &mut Pack) {
+    pub fn replay_routes(&self, members: &[usize], pack: &mut PackedBatch) {
         if let Some(routes) = self.routes {
             pack.replay_routes(&self.select(members), routes);
         }
@@ -79,19 +79,18 @@ impl<'a> Sequences<'a> {
 }
 
 /// Forms one model's micro-batches.
-// RENAME: MicroBatcher
-pub struct Splitter {
-    pub limits: Limits,
+pub struct MicroBatcher {
+    pub limits: BatchLimits,
     pub cluster: Arc<Cluster>,
 }
 
-impl Splitter {
+impl MicroBatcher {
     /// Divides the sequences at `indices` among the workers, and returns the members of this worker's micro-batches.
     pub(crate) fn micro_batches(&self, sequences: &Sequences, indices: &[usize]) -> Result<Vec<Vec<usize>>> {
         let units: Vec<&[usize]> = indices.chunks(sequences.unit_size).collect();
         let response_len = |unit: &[usize]| unit.iter().map(|&index| sequences.all[index].response.len()).sum();
         let work: Vec<_> = units.iter().map(|unit| (sequences.all[unit[0]].prompt, response_len(unit))).collect();
-        let local_units = self.cluster.own(&work, self.cluster.ranks.workers, self.limits.tokens)?;
+        let local_units = self.cluster.local_indices(&work, self.cluster.ranks.workers, self.limits.tokens)?;
         let local: Vec<usize> = local_units.into_iter().flat_map(|unit| units[unit]).copied().collect();
         let mut micro_batches = micro_batches_in_units(&sequences.select(&local), sequences.unit_size, self.limits);
         for member in micro_batches.iter_mut().flatten() {
@@ -101,8 +100,8 @@ impl Splitter {
     }
 
     /// Packs a micro-batch for a model other than the policy.
-    pub(crate) fn pack(&self, sequences: &Sequences, members: &[usize]) -> Result<Pack> {
-        let mut pack = Pack::new(&sequences.select(members), self.limits.share_prefixes)?;
+    pub(crate) fn pack(&self, sequences: &Sequences, members: &[usize]) -> Result<PackedBatch> {
+        let mut pack = PackedBatch::new(&sequences.select(members), self.limits.share_prefixes)?;
         if let Some(masks) = &sequences.masks {
             pack.keep_outputs(&Vec::from_iter(members.iter().flat_map(|&index| masks[index]).copied()));
         }
@@ -110,7 +109,7 @@ impl Splitter {
     }
 
     /// Packs a micro-batch for the policy, which replays the sampler's routes.
-    pub(crate) fn pack_for_policy(&self, sequences: &Sequences, members: &[usize]) -> Result<Pack> {
+    pub(crate) fn pack_for_policy(&self, sequences: &Sequences, members: &[usize]) -> Result<PackedBatch> {
         let mut pack = self.pack(sequences, members)?;
         sequences.replay_routes(members, &mut pack);
         Ok(pack)
@@ -124,7 +123,7 @@ impl Splitter {
         sequences: &Sequences,
         indices: &[usize],
         label: &str,
-        forward: impl Fn(&Model, &Pack) -> Result<Vec<f32>>,
+        forward: impl Fn(&Model, &PackedBatch) -> Result<Vec<f32>>,
     ) -> Result<Indexed<Vec<f32>>> {
         self.run(model, sequences, indices, label, |members| {
             let outputs = forward(model, &self.pack(sequences, members)?)?;
@@ -139,7 +138,7 @@ impl Splitter {
         sequences: &Sequences,
         indices: &[usize],
         temperature: f64,
-        level: Detail,
+        level: StatsLevel,
         label: &str,
     ) -> Result<Indexed<PolicyStats>> {
         self.run(model, sequences, indices, label, |members| {
@@ -163,7 +162,7 @@ impl Splitter {
         let micro_batches = self.micro_batches(sequences, indices)?;
         let mut results = Vec::new();
         let bar = Bar::new(label, micro_batches.iter().map(Vec::len).sum());
-        model.together(|| {
+        model.in_lockstep(|| {
             for members in micro_batches {
                 interrupt::check()?;
                 let outputs = forward(&members)?;
@@ -172,11 +171,11 @@ impl Splitter {
             }
             Ok(())
         })?;
-        self.cluster.pool(results)
+        self.cluster.all_gather(results)
     }
 }
 
-pub fn policy_stats(stats: &[TokenStats], level: Detail) -> PolicyStats {
+pub fn policy_stats(stats: &[TokenStats], level: StatsLevel) -> PolicyStats {
     PolicyStats::new(stats.iter().map(|token| token.of_policy()), level)
 }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use rlhf_data::{Batch, Episode};
 use rlhf_host::Instance;
 use rlhf_model::Model;
-use rlhf_track::Step;
+use rlhf_track::StepContext;
 
 use crate::learner::{KlCoefficients, Learner, UpdateLimits, UpdateReport};
 
@@ -26,7 +26,7 @@ pub trait Objective {
     fn flops(&self) -> u64;
 
     /// Updates the learners from a batch. Returns `None` if the batch left nothing to learn from.
-    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<StepHealth>>;
+    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut StepContext) -> Result<Option<StepHealth>>;
 
     /// Evaluates the policy on held-out episodes. Returns `None` if validation should score the policy's samples with
     /// the rewards instead.

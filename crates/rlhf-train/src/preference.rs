@@ -6,10 +6,10 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use rlhf_core::Pair;
-use rlhf_data::{Batch, Draws, Episode};
-use rlhf_host::{Comparison, Instance};
-use rlhf_model::{Model, Pack, Sequence};
-use rlhf_track::Step;
+use rlhf_data::{Batch, Episode, RandomStream};
+use rlhf_host::{Instance, PreferenceOutput};
+use rlhf_model::{Model, PackedBatch, Sequence};
+use rlhf_track::StepContext;
 use rlhf_track::statistics::mean;
 
 use crate::learner::{Learner, LossTotals, UpdateLimits};
@@ -19,7 +19,7 @@ use crate::objective::{Evaluation, Objective, StepHealth, ValidationChunks};
 pub struct Preference {
     actor: Learner,
     loss: Instance,
-    scorer: Scorer,
+    scorer: PairScorer,
     reference: Option<Model>,
     /// The reference model's scores of the two sides of each row, which never change. The first map is for the training
     /// data, and the second for the validation data.
@@ -29,8 +29,7 @@ pub struct Preference {
 
 /// The kind of model that scores each side.
 #[derive(Clone, Copy)]
-// RENAME: PairScorer
-pub enum Scorer {
+pub enum PairScorer {
     Policy,
     /// As in transformers, the score is read at the last token that is not `pad`.
     RewardModel {
@@ -38,7 +37,7 @@ pub enum Scorer {
     },
 }
 
-impl Scorer {
+impl PairScorer {
     /// For a reward model, each episode's tokens up to the one at which the score is read. A policy needs none.
     fn inputs(self, episodes: &[Episode]) -> Vec<Vec<u32>> {
         let Self::RewardModel { pad } = self else { return Vec::new() };
@@ -61,7 +60,7 @@ impl Scorer {
         }
     }
 
-    fn outputs(self, model: &Model, pack: &Pack) -> Result<Vec<f32>> {
+    fn outputs(self, model: &Model, pack: &PackedBatch) -> Result<Vec<f32>> {
         match self {
             Self::Policy => Ok(model.token_stats(pack, 1.0)?.iter().map(|stats| stats.log_prob).collect()),
             Self::RewardModel { .. } => model.values(pack),
@@ -70,7 +69,7 @@ impl Scorer {
 }
 
 impl Preference {
-    pub fn new(actor: Learner, loss: Instance, scorer: Scorer, reference: Option<Model>, seed: u64) -> Self {
+    pub fn new(actor: Learner, loss: Instance, scorer: PairScorer, reference: Option<Model>, seed: u64) -> Self {
         Self { actor, loss, scorer, reference, reference_scores: Default::default(), seed }
     }
 
@@ -81,7 +80,7 @@ impl Preference {
         if let Some(reference) = &self.reference {
             let wanted: Vec<usize> =
                 (0..episodes.len()).filter(|&index| !reference_scores.contains_key(&row(index))).collect();
-            let outputs = |model: &Model, pack: &Pack| self.scorer.outputs(model, pack);
+            let outputs = |model: &Model, pack: &PackedBatch| self.scorer.outputs(model, pack);
             for (index, outputs) in self.actor.batcher.outputs(reference, sequences, &wanted, "reference", outputs)? {
                 reference_scores.entry(row(index)).or_default()[index % 2] = sum(&outputs);
             }
@@ -101,14 +100,15 @@ impl Preference {
 }
 
 impl Objective for Preference {
-    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<StepHealth>> {
+    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut StepContext) -> Result<Option<StepHealth>> {
         let inputs = self.scorer.inputs(&batch.episodes);
         let sequences = self.scorer.sequences(&batch.episodes, &inputs).with_routes(&batch.routes);
         step.enter("ref")?;
         let pairs = self.pairs(&batch.episodes, &sequences, false)?;
 
         let Self { actor, loss, scorer, seed, .. } = self;
-        let mini_batches = actor.mini_batches_in_units(batch, 2, Draws::MiniBatches.key(*seed, step.number, 0, 0));
+        let mini_batches =
+            actor.mini_batches_in_units(batch, 2, RandomStream::MiniBatches.key(*seed, step.number, 0, 0));
         let updates = actor.train_step(&mini_batches, limits, step, |actor, mini_batch, bar| {
             let pair_weight = 2.0 / mini_batch.len() as f64;
             let micro_batches = actor.batcher.micro_batches(&sequences, mini_batch)?;
@@ -128,7 +128,7 @@ impl Objective for Preference {
                     anyhow::Ok(d_outputs)
                 };
                 let pack = actor.batcher.pack_for_policy(&sequences, members)?;
-                if let Scorer::RewardModel { .. } = scorer {
+                if let PairScorer::RewardModel { .. } = scorer {
                     let pass = actor.model.value_pass(&pack)?;
                     let d_scores = derivatives(pass.values.clone())?;
                     return pass.backward(&d_scores, gradients);
@@ -151,7 +151,7 @@ impl Objective for Preference {
             let sequences = self.scorer.sequences(&episodes, &inputs);
             let pairs = self.pairs(&episodes, &sequences, true)?;
             let all = sequences.indices();
-            let outputs = |model: &Model, pack: &Pack| self.scorer.outputs(model, pack);
+            let outputs = |model: &Model, pack: &PackedBatch| self.scorer.outputs(model, pack);
             let outputs = self.actor.batcher.outputs(&self.actor.model, &sequences, &all, "validating", outputs)?;
             for result in self.loss.compare(&with_scores(&pairs, &all, &in_batch_order(outputs)))? {
                 losses.push(result.loss.into());
@@ -205,14 +205,20 @@ fn with_scores(pairs: &[Pair], members: &[usize], outputs: &[Vec<f32>]) -> Vec<P
 }
 
 /// Adds one pair to the loss and to the metrics, which have TRL's names. As in TRL, a tie counts as wrong here.
-fn add_pair_metrics(pair: &Pair, result: &Comparison, scorer: Scorer, pair_weight: f64, totals: &mut LossTotals) {
+fn add_pair_metrics(
+    pair: &Pair,
+    result: &PreferenceOutput,
+    scorer: PairScorer,
+    pair_weight: f64,
+    totals: &mut LossTotals,
+) {
     let [chosen, rejected] = result.rewards.map(f64::from);
     totals.loss += pair_weight * f64::from(result.loss);
     totals.metrics.add("rewards/chosen", pair_weight * chosen);
     totals.metrics.add("rewards/rejected", pair_weight * rejected);
     totals.metrics.add("rewards/margins", pair_weight * (chosen - rejected));
     totals.metrics.add("rewards/accuracies", pair_weight * f64::from(chosen > rejected));
-    if let Scorer::Policy = scorer {
+    if let PairScorer::Policy = scorer {
         totals.metrics.add("logps/chosen", pair_weight * pair.chosen.score);
         totals.metrics.add("logps/rejected", pair_weight * pair.rejected.score);
     }

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use rlhf_data::{Detail, Episode};
+use rlhf_data::{Episode, StatsLevel};
 use rlhf_model::{Model, PrefixHash};
 
-use crate::micro_batcher::{Sequences, Splitter};
+use crate::micro_batcher::{MicroBatcher, Sequences};
 
 /// The limit on the log-probabilities that are cached between epochs. Those of further rows are recomputed each time.
 pub const CACHE_BYTES: usize = 64 << 20;
@@ -30,7 +30,7 @@ impl ReferencePolicy {
     pub(crate) fn log_probs(
         &mut self,
         episodes: &[Episode],
-        batcher: &Splitter,
+        batcher: &MicroBatcher,
         temperature: f64,
     ) -> Result<Vec<Vec<f32>>> {
         let sequences = Sequences::new(episodes);
@@ -45,7 +45,7 @@ impl ReferencePolicy {
         }
 
         let computed =
-            batcher.token_stats(&self.model, &sequences, &missing, temperature, Detail::LogProbs, "reference")?;
+            batcher.token_stats(&self.model, &sequences, &missing, temperature, StatsLevel::LogProbs, "reference")?;
         for (index, stats) in computed {
             let new_size = self.cache_bytes + ENTRY_BYTES + size_of_val(&stats.log_probs[..]);
             if episodes[index].example.stored.is_some() && new_size <= CACHE_BYTES {

@@ -1,12 +1,12 @@
 //! Supervised fine-tuning, as TRL's `SFTTrainer` does it: the loss is `-log p` of the tokens that are trained on.
 
 use anyhow::Result;
-use rlhf_data::{Batch, Detail, Draws};
+use rlhf_data::{Batch, RandomStream, StatsLevel};
 use rlhf_model::Model;
-use rlhf_track::Step;
+use rlhf_track::StepContext;
 
 use crate::learner::{Learner, UpdateLimits};
-use crate::loss::weigh;
+use crate::loss::weighted;
 use crate::micro_batcher::{Sequences, in_batch_order};
 use crate::objective::{Evaluation, Objective, StepHealth, ValidationChunks};
 
@@ -16,10 +16,10 @@ pub struct Supervised {
 }
 
 impl Objective for Supervised {
-    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<StepHealth>> {
+    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut StepContext) -> Result<Option<StepHealth>> {
         let all = batch.sequences();
         let sequences = Sequences::masked(&all).with_routes(&batch.routes);
-        let mini_batches = self.actor.mini_batches(batch, Draws::MiniBatches.key(self.seed, step.number, 0, 0));
+        let mini_batches = self.actor.mini_batches(batch, RandomStream::MiniBatches.key(self.seed, step.number, 0, 0));
         let updates = self.actor.train_step(&mini_batches, limits, step, |actor, mini_batch, bar| {
             let aggregator = actor.aggregator(&sequences.flatten(mini_batch));
             let micro_batches = actor.batcher.micro_batches(&sequences, mini_batch)?;
@@ -29,7 +29,7 @@ impl Objective for Supervised {
                 let flat = sequences.flatten(members);
                 let log_probs = Vec::from_iter(pass.stats.iter().map(|stats| stats.log_prob));
                 let weights = aggregator.weights(&flat.offsets, &flat.mask);
-                totals.loss -= weigh(&weights, &log_probs).sum::<f64>();
+                totals.loss -= weighted(&weights, &log_probs).sum::<f64>();
                 let entropy = aggregator.token_mean(pass.stats.iter().map(|stats| stats.entropy), &flat.mask);
                 totals.metrics.add("actor/entropy", entropy);
                 let d_log_probs: Vec<f32> = weights.iter().map(|weight| -weight).collect();
@@ -47,7 +47,7 @@ impl Objective for Supervised {
         while let Some(episodes) = chunks(&self.actor.model)? {
             let sequences = Sequences::masked(&episodes);
             let all = sequences.indices();
-            let scored = batcher.token_stats(model, &sequences, &all, 1.0, Detail::LogProbs, "validating")?;
+            let scored = batcher.token_stats(model, &sequences, &all, 1.0, StatsLevel::LogProbs, "validating")?;
             for stats in in_batch_order(scored) {
                 total += stats.log_probs.iter().copied().map(f64::from).sum::<f64>();
                 tokens += stats.log_probs.len();

@@ -8,7 +8,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use rlhf_data::{
-    ChatOptions, Columns, Encoded, Prompt, Row, Shape, Split, Tokenizer, count_tokens, for_each_row, gsm8k, survey,
+    ChatOptions, ColumnOptions, EncodedPrompt, EncodedTranscript, Row, RowKind, Split, Tokenizer, estimate_token_count,
+    for_each_row, gsm8k, scan_training_rows,
 };
 use rlhf_track::console::{self, one_line};
 use serde_json::{Map, Value};
@@ -73,13 +74,13 @@ fn parse_json_object(json: &str) -> serde_json::Result<Map<String, Value>> {
 }
 
 impl Options {
-    fn columns(&self) -> Columns {
-        Columns {
+    fn columns(&self) -> ColumnOptions {
+        ColumnOptions {
             prompt: self.prompt_key.clone(),
             answer: self.answer_key.clone(),
             ignores_responses: self.ignore_responses,
-            shape: self.ignore_responses.then_some(Shape::Prompts),
-            ..Columns::default()
+            shape: self.ignore_responses.then_some(RowKind::Prompts),
+            ..ColumnOptions::default()
         }
     }
 
@@ -131,7 +132,7 @@ fn print_rows(name: &str, options: &Options) -> Result<()> {
 fn summarise(name: &str, options: &Options) -> Result<()> {
     let tokenizer = options.tokenizer()?;
     let mut summary = Summary::default();
-    let unused = survey(name, &options.columns(), &mut |row| {
+    let unused = scan_training_rows(name, &options.columns(), &mut |row| {
         let row = options.with_system_prompt(row);
         summary.add(&row, tokenizer.as_ref()).with_context(|| row.origin.to_string())
     })?;
@@ -220,13 +221,14 @@ impl Summary {
 
     /// Checks a row's prompt against the chat template, and returns its number of tokens.
     fn tokenize_prompt(&mut self, row: &Row, tokenizer: &Tokenizer) -> Result<usize> {
-        let Prompt { ids, is_shortened, .. } = tokenizer.encode_prompt(row, MAX_EXACT_TOKENS)?;
-        let tokens = if is_shortened { count_tokens(tokenizer, &tokenizer.render_prompt(row)?)? } else { ids.len() };
+        let EncodedPrompt { ids, is_shortened, .. } = tokenizer.encode_prompt(row, MAX_EXACT_TOKENS)?;
+        let tokens =
+            if is_shortened { estimate_token_count(tokenizer, &tokenizer.render_prompt(row)?)? } else { ids.len() };
         if row.needs_chat_template() {
             tokenizer.require_whole_prompt(row, row.template_inputs())?;
         }
         if self.model_view.is_none() {
-            let text = tokenizer.decode_all(&ids[..ids.len().min(MAX_EXACT_TOKENS)])?;
+            let text = tokenizer.decode_with_special_tokens(&ids[..ids.len().min(MAX_EXACT_TOKENS)])?;
             let about = if is_shortened { "about " } else { "" };
             let end = if tokens > MAX_EXACT_TOKENS { "(and so on)" } else { "(the response starts here)" };
             let response = stored_response_view(row, tokenizer)?;
@@ -240,7 +242,7 @@ impl Summary {
     fn add_transcripts(&mut self, row: &Row, tokenizer: &Tokenizer) -> Result<()> {
         let mut view = format!("{}, as the model sees it, with what is trained on between ⟦ and ⟧:", row.origin);
         for (transcript, side) in row.transcripts.iter().zip(["chosen", "rejected"]) {
-            let Encoded { ids, mask, .. } =
+            let EncodedTranscript { ids, mask, .. } =
                 tokenizer.encode_transcript(transcript, row.template_inputs(), MAX_EXACT_TOKENS)?;
             self.add_length("tokens", ids.len());
             self.add_length("trained tokens", mask.iter().filter(|&&is_trained| is_trained).count());
@@ -312,7 +314,7 @@ fn stored_response_view(row: &Row, tokenizer: &Tokenizer) -> Result<String> {
 fn decode_with_mask(ids: &[u32], mask: &[bool], tokenizer: &Tokenizer) -> Result<String> {
     let tokens: Vec<(u32, bool)> = ids.iter().copied().zip(mask.iter().copied()).take(MAX_EXACT_TOKENS).collect();
     let show = |run: &[(u32, bool)]| {
-        let text = tokenizer.decode_all(&run.iter().map(|(id, _)| *id).collect::<Vec<_>>())?;
+        let text = tokenizer.decode_with_special_tokens(&run.iter().map(|(id, _)| *id).collect::<Vec<_>>())?;
         Ok(if run[0].1 { format!("⟦{text}⟧") } else { text })
     };
     tokens.chunk_by(|a, b| a.1 == b.1).map(show).collect()

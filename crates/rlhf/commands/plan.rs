@@ -4,7 +4,7 @@ use std::num::NonZeroU16;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use rlhf_model::{DType, Footprint, Head, Options, Training};
+use rlhf_model::{DType, Footprint, Head, ModelOptions, Training};
 use rlhf_run::estimate::{self, Ledger, MemoryEstimate, Rates};
 use rlhf_run::resolve::{PlannedRun, Recommendation};
 use rlhf_run::{Layout, RunSpec};
@@ -112,7 +112,7 @@ impl Prediction {
     fn print_setup(&self) -> Result<()> {
         let layout = self.spec.layout;
         let actor = &self.spec.models.actor;
-        let float32_bytes = Footprint::of(actor, &Options::new(Head::Language, Training::Full))?.all.total();
+        let float32_bytes = Footprint::of(actor, &ModelOptions::new(Head::Language, Training::Full))?.all.total();
         console::result(format!(
             "model: {:.3} billion parameters, in {} on {}, and sequences of up to {} tokens",
             float32_bytes as f64 / 4e9,

@@ -5,7 +5,7 @@ use std::process;
 
 use anyhow::{Result, bail, ensure};
 use clap::Subcommand;
-use rlhf_host::{Descriptor, Kind, Language, NewPlugin, Registry, Spec};
+use rlhf_host::{Descriptor, Kind, Language, NewPlugin, PluginSpec, Registry};
 use rlhf_track::console;
 use serde_json::{Value, json};
 
@@ -81,7 +81,7 @@ pub fn end_process() -> ! {
 }
 
 /// Returns the plugin that `spec` selects. A path without `#NAME` selects every plugin in that file.
-fn selected_plugins(registry: &Registry, spec: &Spec) -> Result<Vec<Descriptor>> {
+fn selected_plugins(registry: &Registry, spec: &PluginSpec) -> Result<Vec<Descriptor>> {
     match (&spec.path, &spec.name) {
         (Some(path), None) => registry.library(path),
         _ => Ok(vec![registry.find(spec, None)?]),
@@ -100,7 +100,7 @@ fn new(folder: &Path, kind: Kind, language: Language) -> Result<()> {
     Ok(())
 }
 
-fn check(registry: &Registry, spec: &Spec) -> Result<()> {
+fn check(registry: &Registry, spec: &PluginSpec) -> Result<()> {
     let mut failed = Vec::new();
     for plugin in selected_plugins(registry, spec)? {
         console::result(format!("{}/{} ({})", plugin.kind, plugin.name, plugin.origin));

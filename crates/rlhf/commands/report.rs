@@ -12,8 +12,10 @@ pub fn report(runs: &[PathBuf], out: &Path) -> Result<()> {
         [run] => run.display().to_string(),
         _ => format!("{} runs", runs.len()),
     };
-    let groups: Vec<_> =
-        runs.iter().map(|run| report::Group { label: run.display().to_string(), folders: vec![run.clone()] }).collect();
+    let groups: Vec<_> = runs
+        .iter()
+        .map(|run| report::RunGroup { label: run.display().to_string(), folders: vec![run.clone()] })
+        .collect();
     report::write(&title, &groups, out)?;
     console::result(format!("The report is in {}", out.display()));
     Ok(())

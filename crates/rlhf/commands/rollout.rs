@@ -4,9 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use rlhf_data::{Draws, Episode, Example, Provenance, Row, TrajectoryWriter, stable_hash};
+use rlhf_data::{Episode, Example, Provenance, RandomStream, Row, TrajectoryWriter, stable_hash};
 use rlhf_dist::World;
-use rlhf_rewards::Round;
+use rlhf_rewards::ScoringRound;
 use rlhf_run::{Job, SamplingJob, folder, resolve};
 use rlhf_settings::Inputs;
 use rlhf_track::console::{self, Bar};
@@ -26,17 +26,17 @@ pub fn rollout(inputs: &Inputs, out: &Path, world: World) -> Result<()> {
     let settings = &job.settings;
     let sampler = job.sampler();
 
-    let mut writer = world.all.is_leader().then(|| TrajectoryWriter::create(out, &provenance(&job))).transpose()?;
+    let mut writer = world.group.is_leader().then(|| TrajectoryWriter::create(out, &provenance(&job))).transpose()?;
     let bar = Bar::new("prompts", data.count());
     let mut count = 0;
     let mut total_reward = 0.0;
-    let mut round = Round::training(&settings.reward, 0, data.count() * sampler.n);
-    let random_key = |row, sample| Draws::Sampling.key(settings.seed, 0, row, sample);
+    let mut round = ScoringRound::training(&settings.reward, 0, data.count() * sampler.n);
+    let random_key = |row, sample| RandomStream::Sampling.key(settings.seed, 0, row, sample);
     // Under greedy decoding a token is certain, so it has no meaningful log-probability.
     let stores_log_probs = settings.rollout.temperature > 0.0;
     for prompts in data.chunks() {
         let prompts = prompts?;
-        let mut episodes = sampler.respond(&model, &prompts, random_key, "sampling")?;
+        let mut episodes = sampler.sample_episodes(&model, &prompts, random_key, "sampling")?;
         rewards.score(&mut episodes, &job.tokenizer, &mut round)?;
         let mut rows = Vec::new();
         for episode in episodes.iter().filter(|episode| !episode.tokens.is_empty()) {
@@ -84,7 +84,7 @@ fn trajectory(episode: &Episode, prompts: &[Arc<Example>], stores_log_probs: boo
         response_ids: Some(sequence.tokens.clone()),
         response_mask: Some(sequence.mask.clone()),
         rollout_log_probs: sequence
-            .drawn
+            .sampling
             .as_ref()
             .filter(|_| stores_log_probs)
             .map(|sampling| sampling.log_probs().into()),
@@ -96,7 +96,7 @@ fn trajectory(episode: &Episode, prompts: &[Arc<Example>], stores_log_probs: boo
         uid: Some(uid(original)),
         response: Some(episode.text.clone()),
         reward: Some(episode.score.value),
-        earlier: episode.earlier.iter().map(|sequence| with_tokens(sequence, Row::default())).collect(),
+        earlier: episode.earlier_sequences.iter().map(|sequence| with_tokens(sequence, Row::default())).collect(),
         ..with_tokens(episode, episode.example.row.clone())
     }
 }

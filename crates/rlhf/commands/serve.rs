@@ -9,7 +9,7 @@ use rlhf_model::{DriverConfig, Engine, EngineConfig, Model, Workload};
 use rlhf_run::options::engine_config;
 use rlhf_run::{Job, resolve};
 use rlhf_serve::server::{self, Server};
-use rlhf_serve::{Ask, Finish, Input, Queue, Service, Update};
+use rlhf_serve::{CompletionRequest, CompletionService, FinishReason, GenerationQueue, PromptInput, ResponseDelta};
 use rlhf_settings::{Command, Inputs};
 use rlhf_track::console;
 use serde_json::{Value, json};
@@ -22,8 +22,8 @@ struct LoadedModel {
     job: Job,
     model: Model,
     engine: EngineConfig,
-    service: Arc<Service>,
-    queue: Queue,
+    service: Arc<CompletionService>,
+    queue: GenerationQueue,
 }
 
 impl LoadedModel {
@@ -33,21 +33,21 @@ impl LoadedModel {
         let end_tokens = job.tokenizer.end_tokens().into();
         let engine = EngineConfig { end_tokens, ..engine_config(&job.settings, job.layout.hardware()) };
         let mut rules = job.request_rules()?;
-        let model = job.load_for_serving(rules.longest)?;
-        rules.longest = rules.longest.min(Engine::most_tokens(&model, &engine)?);
+        let model = job.load_for_serving(rules.max_sequence_length)?;
+        rules.max_sequence_length = rules.max_sequence_length.min(Engine::max_sequence_len(&model, &engine)?);
         ensure!(
-            rules.longest > 1,
+            rules.max_sequence_length > 1,
             "the KV cache holds no response; raise rollout.cache_gb or rollout.gpu_memory_utilization"
         );
-        let (service, queue) = Service::new(rules, engine.sampling);
+        let (service, queue) = CompletionService::new(rules, engine.sampling);
         Ok(Self { job, model, engine, service, queue })
     }
 
     /// Answers requests on this thread, with room for so many concurrent `responses`, until `should_continue` is false.
     fn answer_requests(self, responses: usize, should_continue: impl FnMut() -> Result<bool>) -> Result<()> {
-        let longest = self.service.rules.longest;
+        let longest = self.service.config.max_sequence_length;
         let workload =
-            Workload { longest, responses, tokens: responses * longest, may_cancel: true, keeps_prefixes: true };
+            Workload { longest, responses, tokens: responses * longest, may_cancel: true, prefix_caching: true };
         let config = DriverConfig { engine: self.engine, workload, record_routes: false };
         self.queue.serve(&self.model, &self.job.tokenizer, config, should_continue)?;
         Ok(())
@@ -69,14 +69,14 @@ pub fn serve(inputs: &Inputs, host: &str, port: u16) -> Result<()> {
     let server = Server::new(loaded.job.actor.name(), loaded.job.settings.seed, host);
     server.open(key.as_deref(), loaded.service.clone());
     let address = server.listen(listener, &runtime)?;
-    let rules = &loaded.service.rules;
-    console::note(match &rules.format {
+    let rules = &loaded.service.config;
+    console::note(match &rules.tool_call_format {
         Ok(format) => format!("tools: calls are read as {}", format.name),
         Err(why) => format!("tools: refused, since {why}"),
     });
-    console::note(format!("A prompt and its response may have {} tokens together", rules.longest));
+    console::note(format!("A prompt and its response may have {} tokens together", rules.max_sequence_length));
     console::result(format!("Serving at http://{address}/v1"));
-    loaded.answer_requests(server::MOST_RESPONSES, || Ok(true))
+    loaded.answer_requests(server::MAX_ACTIVE_RESPONSES, || Ok(true))
 }
 
 /// Answers `prompt`, or else each line of standard input.
@@ -92,7 +92,7 @@ pub fn chat(inputs: &Inputs, prompt: Option<String>) -> Result<()> {
     terminal.join().map_err(|_| anyhow!("the chat's thread panicked"))?
 }
 
-fn converse(service: &Service, prompt: Option<String>, seed: u64, max_tokens: Option<usize>) -> Result<()> {
+fn converse(service: &CompletionService, prompt: Option<String>, seed: u64, max_tokens: Option<usize>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().build()?;
     let is_interactive = prompt.is_none() && io::stdin().is_terminal();
     let mut lines: Box<dyn Iterator<Item = io::Result<String>>> = match prompt {
@@ -110,24 +110,25 @@ fn converse(service: &Service, prompt: Option<String>, seed: u64, max_tokens: Op
             continue;
         }
         messages.push(json!({"role": "user", "content": line}));
-        let input = Input::Chat { messages: messages.clone(), tools: None, args: None };
+        let input = PromptInput::Chat { messages: messages.clone(), tools: None, args: None };
         let turn = messages.len() as u64 / 2;
-        let request = Ask { max_tokens, streams_text: true, ..Ask::new(input, [seed, 0, turn, 0]) };
+        let request =
+            CompletionRequest { max_tokens, streams_text: true, ..CompletionRequest::new(input, [seed, 0, turn, 0]) };
         messages.push(runtime.block_on(stream_answer(service, request))?);
     }
 }
 
 /// Prints an answer as it is generated, without the control characters that a terminal would obey. Returns its message.
-async fn stream_answer(service: &Service, request: Ask) -> Result<Value> {
+async fn stream_answer(service: &CompletionService, request: CompletionRequest) -> Result<Value> {
     let mut answer = service.start(request, ())?;
     loop {
-        let Update { text, reply, .. } = answer.next().await?.context("the answer broke off")?;
+        let ResponseDelta { text, reply, .. } = answer.next().await?.context("the answer broke off")?;
         let text = text.replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{fffd}");
         let end = if reply.is_some() { "\n" } else { "" };
         let mut out = io::stdout();
         write!(out, "{text}{end}").and_then(|()| out.flush()).context("cannot write to standard output")?;
         if let Some(reply) = reply {
-            if reply.finish == Finish::Length {
+            if reply.finish == FinishReason::Length {
                 console::note(format!("The answer was cut at {} tokens", reply.tokens.len()));
             }
             return Ok(reply.message);

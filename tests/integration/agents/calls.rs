@@ -1,10 +1,10 @@
 //! Tests of parsing tool calls, from complete responses and from streamed ones.
 
 use proptest::prelude::*;
-use rlhf_data::{CALL_FORMATS, Call, CallFormat};
+use rlhf_data::{CALL_FORMATS, ToolCall, ToolCallFormat};
 use serde_json::{Value, json};
 
-use crate::seeded;
+use crate::seeded_proptest_config;
 
 fn tools() -> [Value; 1] {
     let properties = json!({"text": {"type": "string"}, "items": {"type": "array"}, "n": {"type": "integer"}});
@@ -25,7 +25,7 @@ const SAMPLE_CALLS: [&str; 8] = [
 
 #[test]
 fn each_format_parses_a_call_and_reports_a_malformed_one() {
-    let call = Call::new("f", r#"{"text": "7", "n": 7}"#).unwrap();
+    let call = ToolCall::new("f", r#"{"text": "7", "n": 7}"#).unwrap();
     for (format, written) in CALL_FORMATS.iter().zip(SAMPLE_CALLS) {
         let parsed = format.parse(written, &tools(), false);
         assert_eq!(&*parsed.content, "", "{}", format.name);
@@ -35,14 +35,14 @@ fn each_format_parses_a_call_and_reports_a_malformed_one() {
         assert_eq!(format.parse(broken, &tools(), true).calls, [], "{}", format.name);
         assert_eq!(format.parse("{\"name\": \"Ann\"}", &tools(), false).calls, [], "{}", format.name);
     }
-    let hermes = CallFormat::named("hermes").unwrap();
+    let hermes = ToolCallFormat::named("hermes").unwrap();
     let call = SAMPLE_CALLS[0];
     let reasoning = format!("<think>{call}</think>First.");
     let parsed = hermes.parse(&format!("{reasoning}\n{call}\n{call}"), &tools(), false);
     assert_eq!(parsed.content, reasoning);
     assert_eq!(parsed.calls.len(), 2);
     let turn = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.";
-    let parsed = CallFormat::named("gpt-oss").unwrap().parse(turn, &tools(), false);
+    let parsed = ToolCallFormat::named("gpt-oss").unwrap().parse(turn, &tools(), false);
     assert_eq!(parsed.reasoning.as_deref(), Some("Hm."));
     assert_eq!(&*parsed.content, "Yes.");
 }
@@ -88,7 +88,7 @@ fn an_argument_between_tags_takes_the_type_that_its_schema_allows() {
     ] {
         let tools = [json!({"name": "f", "parameters": {"properties": {"x": schema}}})];
         let text = format!("<tool_call><function=f><parameter=x>\n{written}\n</parameter></function></tool_call>");
-        let parsed = CallFormat::named("qwen3_coder").unwrap().parse(&text, &tools, false);
+        let parsed = ToolCallFormat::named("qwen3_coder").unwrap().parse(&text, &tools, false);
         assert_eq!(parsed.calls[0].as_ref().unwrap().arguments["x"], want, "{written}");
     }
 }
@@ -118,7 +118,7 @@ const TRICKY_FRAGMENTS: [&str; 20] = [
 ];
 
 proptest! {
-    #![proptest_config(seeded(400))]
+    #![proptest_config(seeded_proptest_config(400))]
 
     #[test]
     fn any_arguments_survive_each_format(
@@ -157,7 +157,7 @@ proptest! {
         let content = format.parse(&text, &tools(), is_truncated).content;
         for (end, _) in text.char_indices() {
             let start = &text[..end];
-            assert!(content.starts_with(&*format.settled(start)), "{}: {start:?} of {text:?}", format.name);
+            assert!(content.starts_with(&*format.streamable_content(start)), "{}: {start:?} of {text:?}", format.name);
         }
     }
 }

@@ -43,7 +43,7 @@ fn running_out_of_turns_gets_the_lowest_score_and_a_bug_after_that_is_reported()
 
     write_agent(&sandbox, &format!("try:\n    {turns}\nexcept Exception:\n    pass\nprint('grading')\nreturn grade()"));
     let fragments = ["NameError", "Traceback", "it last printed: grading", "It ran in /"];
-    sandbox.refuse(&format!("train {JOB} {job} rollout.max_turns=1 data.train_max_samples=4"), &fragments);
+    sandbox.run_expecting_error(&format!("train {JOB} {job} rollout.max_turns=1 data.train_max_samples=4"), &fragments);
 }
 
 #[test]
@@ -87,7 +87,7 @@ fn an_agent_inherits_no_api_key_of_rlhfs_and_the_model_sees_no_secret() {
     let steps = sandbox.train("run", &format!("{JOB} {AGENT} trainer.steps=1 rollout.dump_dir=run/dump"));
     assert_eq!(column(&steps, "critic/score/max"), [0.0]);
     assert!(sandbox.read("run/dump/1.jsonl").contains("[secret]"));
-    assert!(!sandbox.all_bytes("run").contains("s3arch"));
+    assert!(!sandbox.read_all_files("run").contains("s3arch"));
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn an_asynchronous_run_that_an_outage_stopped_resumes_afterwards() {
     write_agent(&sandbox, body);
     let job = format!("{JOB} {AGENT} data.batch_size=1 rollout.lag=1 trainer.steps=4");
     sandbox.write("outage", "");
-    sandbox.refuse(&format!("train --out run {job}"), &["AssertionError"]);
+    sandbox.run_expecting_error(&format!("train --out run {job}"), &["AssertionError"]);
     std::fs::remove_file(sandbox.path("outage")).unwrap();
     assert_eq!(sandbox.train("run", &job).len(), 4);
 }

@@ -59,7 +59,7 @@ fn serial_an_agent_that_fails_is_reported_with_its_row_and_leaves_no_process() {
     assert_eq!(number(&steps[1], "episodes/failure_frequency"), 0.5);
     assert_eq!(number(&steps[1], "critic/score/mean"), -0.5);
     write_agent(&sandbox, "raise KeyError('oops')");
-    sandbox.refuse(&format!("train {JOB} {job} --out failed"), &["reward.max_failed", "line 1", "oops"]);
+    sandbox.run_expecting_error(&format!("train {JOB} {job} --out failed"), &["reward.max_failed", "line 1", "oops"]);
 }
 
 #[test]
@@ -157,6 +157,6 @@ fn a_dry_run_reports_unsuitable_templates_tools_and_agents() {
         ("environment.path=bare.py", "no class with a `reset`"),
         ("actor_rollout_ref.rollout.multi_turn.enable=true", "there are no tools"),
     ] {
-        sandbox.refuse(&format!("{job} {settings}"), &[fragment]);
+        sandbox.run_expecting_error(&format!("{job} {settings}"), &[fragment]);
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use reqwest::blocking::Client;
-use rlhf_model::{Head, Model, Options, Pack, Sequence, Training};
+use rlhf_model::{Head, Model, ModelOptions, PackedBatch, Sequence, Training};
 use serde_json::{Value, json};
 
 use super::serving::RlhfServer;
@@ -31,8 +31,9 @@ fn echo_scores_the_prompt_as_the_trainer_does() {
     assert_eq!(got["token_logprobs"].as_array().unwrap().len(), tokens.len());
     assert!(got["token_logprobs"][0].is_null());
 
-    let model = Model::load(&sandbox.path("models/llama"), Options::new(Head::Language, Training::Frozen)).unwrap();
-    let pack = Pack::new(&[Sequence { prompt: &tokens[..1], response: &tokens[1..] }], true).unwrap();
+    let model =
+        Model::load(&sandbox.path("models/llama"), ModelOptions::new(Head::Language, Training::Frozen)).unwrap();
+    let pack = PackedBatch::new(&[Sequence { prompt: &tokens[..1], response: &tokens[1..] }], true).unwrap();
     for (want, index) in model.token_stats(&pack, 1.0).unwrap().iter().zip(1..) {
         let log_prob = &got["token_logprobs"][index];
         assert!((log_prob.as_f64().unwrap() - f64::from(want.log_prob)).abs() < 1e-4, "token {index}");

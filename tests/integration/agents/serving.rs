@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Stdio};
 
 use reqwest::blocking::{Client, Response};
-use rlhf_model::{Head, Model, Options, Pack, Sequence, Training};
+use rlhf_model::{Head, Model, ModelOptions, PackedBatch, Sequence, Training};
 use serde_json::{Value, json};
 
 use super::{schema, tokenizer, with_tool_calling_model};
@@ -77,7 +77,8 @@ fn ids(list: &Value) -> Vec<u32> {
 fn log_probabilities_equal_the_models_and_earlier_turns_come_from_the_prefix_cache() {
     let sandbox = Sandbox::new();
     let server = RlhfServer::start(&sandbox, "model.path=models/qwen3");
-    let model = Model::load(&sandbox.path("models/qwen3"), Options::new(Head::Language, Training::Frozen)).unwrap();
+    let model =
+        Model::load(&sandbox.path("models/qwen3"), ModelOptions::new(Head::Language, Training::Frozen)).unwrap();
     let mut prompt: Vec<u32> = (3..73).collect();
     for cached in [0, 70 + 39, 70 + 45 + 39] {
         let body = json!({"prompt": prompt, "max_tokens": 40, "ignore_eos": true, "temperature": 0.7, "logprobs": 3});
@@ -88,8 +89,8 @@ fn log_probabilities_equal_the_models_and_earlier_turns_come_from_the_prefix_cac
         assert_eq!(usage["total_tokens"], prompt.len() + 40);
         assert_eq!(choice["finish_reason"], "length");
         let response = ids(&choice["token_ids"]);
-        let stats =
-            model.token_stats(&Pack::new(&[Sequence { prompt: &prompt, response: &response }], false).unwrap(), 0.7);
+        let stats = model
+            .token_stats(&PackedBatch::new(&[Sequence { prompt: &prompt, response: &response }], false).unwrap(), 0.7);
         let want: Vec<f32> = stats.unwrap().iter().map(|stats| stats.log_prob).collect();
         assert_eq!(choice["logprobs"]["token_logprobs"], json!(want));
         prompt.extend(response.into_iter().chain(5..10));
@@ -204,7 +205,7 @@ fn a_full_queue_rejects_requests_until_clients_disconnect() {
 #[test]
 fn errors_have_openais_format() {
     let mut sandbox = Sandbox::new();
-    sandbox.refuse("serve model.path=models/qwen2 --host 0.0.0.0", &["RLHF_API_KEY"]);
+    sandbox.run_expecting_error("serve model.path=models/qwen2 --host 0.0.0.0", &["RLHF_API_KEY"]);
     let server = RlhfServer::start(&sandbox, "model.path=models/qwen2 model.max_length=100");
     let image = json!([{"role": "user", "content": [{"type": "image_url"}]}]);
     for (extra, param, fragment) in [

@@ -8,7 +8,7 @@ use serde_json::{Map, json};
 
 use super::serving::RlhfServer;
 use super::{ADD_TOOL, JOB, rollout, token_spans, train_tool_calling_model, with_tool_calling_model};
-use crate::common::{Sandbox, column, number, path_with_rlhf, repository, succeed, tool, torch_python};
+use crate::common::{Sandbox, column, number, path_with_rlhf, python_tool, repository, succeed, torch_python};
 
 fn run_torch_python(sandbox: &Sandbox, arguments: &[&str]) -> String {
     succeed(torch_python().current_dir(sandbox.path("")).args(arguments)).stdout
@@ -24,7 +24,7 @@ fn trls_templates(sandbox: &Sandbox) -> PathBuf {
 #[ignore = "needs Python with openai and openai-agents"]
 fn slow_the_openai_client_and_the_agents_sdk_work_with_the_server_and_in_training() {
     let sandbox = with_tool_calling_model();
-    let python = tool("python");
+    let python = python_tool("python");
     let server = RlhfServer::start(&sandbox, "model.path=caller rollout.temperature=0");
     let agent = repository("tests/python/openai_agent.py");
     succeed(Command::new(&python).arg("-B").arg(&agent).arg(format!("{}/v1", server.url)).env("no_proxy", "127.0.0.1"));
@@ -40,7 +40,7 @@ fn slow_the_openai_client_and_the_agents_sdk_work_with_the_server_and_in_trainin
         assert_eq!(number(step, "reward/failures"), 0.0);
     }
     assert!(number(&steps[0], "episodes/turns") > 2.0);
-    assert!(!sandbox.same_bits("sdk/model", "caller"));
+    assert!(!sandbox.has_same_weights("sdk/model", "caller"));
     // Streamed or not, each request extended the previous one, so an episode is a single sequence.
     let rows = rollout(&sandbox, &format!("{job} agent.path={}", agent.display())).0;
     assert!(rows.iter().all(|row| row.earlier.is_empty()));
@@ -121,7 +121,7 @@ fn slow_tokens_and_masks_equal_those_that_trl_and_verl_build() {
     sandbox.write("tools.yaml", VERLS_CONFIG);
     let keys = ["enable=true", "tool_config_path=tools.yaml", "max_assistant_turns=3", "format=hermes"];
     let keys = keys.map(|key| format!("actor_rollout_ref.rollout.multi_turn.{key}")).join(" ");
-    let python = tool("python");
+    let python = python_tool("python");
     let rows = rollout(
         &sandbox,
         &format!("{job} {keys} custom_reward_function.path=reward.py rollout.python={}", python.display()),
@@ -180,7 +180,7 @@ fn slow_each_familys_template_gives_its_call_format_and_the_tokens_between_turns
         assert_eq!(tokenizer.call_format().unwrap().map(|format| format.name), format, "{name}");
         for (has_ended, closer) in [(true, ""), (false, end)] {
             let ids = tokenizer
-                .seam(
+                .tokens_between_turns(
                     &json!({}),
                     has_ended,
                     std::slice::from_ref(&result),
@@ -188,7 +188,7 @@ fn slow_each_familys_template_gives_its_call_format_and_the_tokens_between_turns
                     999,
                 )
                 .unwrap();
-            assert_eq!(tokenizer.decode_all(&ids).unwrap(), format!("{closer}{seam}"), "{name}");
+            assert_eq!(tokenizer.decode_with_special_tokens(&ids).unwrap(), format!("{closer}{seam}"), "{name}");
         }
     }
 }

@@ -33,7 +33,7 @@ fn only_sampled_tokens_are_trained_on_and_nothing_is_computed_twice() {
     let mut results = 0;
     for row in &rows {
         for (turn, between) in token_spans(row, true).iter().zip(token_spans(row, false)) {
-            let [turn, between] = [turn, &between].map(|ids| tokenizer.decode_all(ids).unwrap());
+            let [turn, between] = [turn, &between].map(|ids| tokenizer.decode_with_special_tokens(ids).unwrap());
             let called = turn.strip_prefix("<tool_call>{\"name\": \"add\", \"arguments\": {\"a\": ");
             if let Some(a) = called.and_then(|rest| rest.strip_suffix("}}</tool_call><|im_end|>")?.parse::<u32>().ok())
             {
@@ -65,7 +65,7 @@ fn only_sampled_tokens_are_trained_on_and_nothing_is_computed_twice() {
     let spans = json_lines(&sandbox.read("one/samples.jsonl"))[0]["conversation"][0].as_array().unwrap().clone();
     let trained =
         spans.iter().filter(|span| span["trained"] == true).map(|span| span["text"].as_str().unwrap().to_owned());
-    assert!(trained.eq(token_spans(row, true).iter().map(|run| tokenizer.decode_all(run).unwrap())));
+    assert!(trained.eq(token_spans(row, true).iter().map(|run| tokenizer.decode_with_special_tokens(run).unwrap())));
     let report = sandbox.read("one/report.html");
     assert!(report.contains("<mark>&lt;tool_call&gt;"));
     assert!(report.contains("Turns and calls"));
@@ -128,8 +128,8 @@ fn an_agent_with_one_request_trains_as_plain_sampling_does() {
     write_agent(&sandbox, "ask(*at, [user(data['prompt'])], seed=5, temperature=0)");
     sandbox.train("plain", &job);
     sandbox.train("agent", &format!("{job} agent.path=agent.py"));
-    assert!(sandbox.same_bits("plain/model", "agent/model"));
-    assert!(!sandbox.same_bits("plain/model", "models/llama"));
+    assert!(sandbox.has_same_weights("plain/model", "agent/model"));
+    assert!(!sandbox.has_same_weights("plain/model", "models/llama"));
 }
 
 #[test]
@@ -155,7 +155,7 @@ fn a_rewritten_history_starts_a_new_sequence_and_a_retried_request_does_not() {
         // A truncated turn is closed by an end token that is not trained on.
         assert!(
             tokenizer
-                .decode_all(token_spans(row, false).last().unwrap())
+                .decode_with_special_tokens(token_spans(row, false).last().unwrap())
                 .unwrap()
                 .ends_with("<|im_end|>\n<|im_start|>assistant\n")
         );
@@ -211,12 +211,12 @@ fn an_environment_starts_its_episode_and_scores_it() {
     assert_eq!(rows[0].reward, Some(10.0 + token_spans(&rows[0], false).len() as f64));
     assert_eq!(rows[1].reward, Some(20.0));
     sandbox.write_rows("rows.jsonl", [(1, "Sums"), (2, "Other")].map(row));
-    sandbox.refuse(&format!("train {JOB} {job} --dry-run"), &["line 2", "Quiet, Sums"]);
+    sandbox.run_expecting_error(&format!("train {JOB} {job} --dry-run"), &["line 2", "Quiet, Sums"]);
 }
 
 fn assert_same_run(sandbox: &Sandbox, a: &str, b: &str) {
     assert_eq!(without_timing(&sandbox.metrics(a)), without_timing(&sandbox.metrics(b)));
-    assert!(sandbox.same_bits(&format!("{a}/model"), &format!("{b}/model")));
+    assert!(sandbox.has_same_weights(&format!("{a}/model"), &format!("{b}/model")));
     assert_eq!(sandbox.read(&format!("{a}/samples.jsonl")), sandbox.read(&format!("{b}/samples.jsonl")));
 }
 

@@ -89,7 +89,7 @@ fn cuda_graphs_equal_eager_decoding_and_the_sampler_agrees_with_the_trainer() {
         let eager = sandbox.train("eager", &format!("{job} actor_rollout_ref.rollout.enforce_eager=true"));
         assert_eq!(count(&take_trace(&sandbox), "graph"), 0);
         assert_eq!(without_timing(&with_graphs), without_timing(&eager));
-        assert!(sandbox.same_bits("replayed/model", "eager/model"));
+        assert!(sandbox.has_same_weights("replayed/model", "eager/model"));
         assert!(
             column(&with_graphs, "training/rollout_log_probs_diff_max")
                 .iter()
@@ -152,7 +152,7 @@ fn replacing_one_kernel_with_its_reference_leaves_the_others_in_the_graph() {
     let stderr = sandbox.run(&format!("train --out checked {job} gpu.self_check=warn")).stderr;
     assert_eq!(stderr.matches("\n  `").count(), 1, "{stderr}");
     assert!(stderr.contains("`cache_qkv` differs"), "{stderr}");
-    assert!(sandbox.same_bits("checked/model", "cache_qkv/model"));
+    assert!(sandbox.has_same_weights("checked/model", "cache_qkv/model"));
 }
 
 #[test]

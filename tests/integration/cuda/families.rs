@@ -1,7 +1,7 @@
 //! Sliding-window attention, MLA, MoE and recurrent layers on the emulated GPU, in bfloat16.
 
 use rlhf_kernels::check::operations;
-use rlhf_model::{Config, ModelUse};
+use rlhf_model::{ModelConfig, ModelUse};
 use serde_json::json;
 
 use super::decoding::captures;
@@ -46,7 +46,8 @@ fn a_decode_step_is_one_graph_launch_and_the_sampler_agrees_with_the_trainer() {
         );
 
         // The self-check skips the operations that a model does not list, so the run must never call one of those.
-        let used = Config::read(&sandbox.path(&folder)).unwrap().operations(ModelUse { trains: true, samples: true });
+        let used =
+            ModelConfig::read(&sandbox.path(&folder)).unwrap().operations(ModelUse { trains: true, samples: true });
         let used = used.unwrap();
         let unused = Vec::from_iter(operations().filter(|operation| !used.contains(operation))).join(",");
         sandbox.train("without", &format!("{job} gpu.use_reference=[{unused}]"));

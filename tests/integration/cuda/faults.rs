@@ -10,7 +10,7 @@ fn slow_cuda_the_doctor_continues_past_a_kernel_that_crashes_and_one_that_hangs(
     let mut sandbox = with_wide_model("qwen2", 1);
     sandbox.env.push(("EMULATED_CRASH", "embed".into()));
     sandbox.env.push(("EMULATED_HANG", "norm_forward_fast".into()));
-    let report = sandbox.refuse(
+    let report = sandbox.run_expecting_error(
         "doctor --rounds 1 --only add,norm,rotate,embed,combine,decode --timeout 15 --model wide --time --tokens 64 \
          --decode 3x70",
         &["3 of the checks failed"],
@@ -31,8 +31,8 @@ fn slow_cuda_the_doctor_continues_past_a_kernel_that_crashes_and_one_that_hangs(
 
     let report = sandbox.run("doctor --rounds 1 --only add,norm,embed --skip norm,embed").stdout;
     assert_eq!(report.matches("  ok ").count(), 2, "{report}");
-    sandbox.refuse("doctor --only decode", &["nothing to check", "--time"]);
-    sandbox.refuse("doctor --skip nrom", &["--skip", "`nrom`", "norm"]);
+    sandbox.run_expecting_error("doctor --only decode", &["nothing to check", "--time"]);
+    sandbox.run_expecting_error("doctor --skip nrom", &["--skip", "`nrom`", "norm"]);
 }
 
 #[test]
@@ -40,7 +40,10 @@ fn slow_cuda_the_doctor_continues_past_a_kernel_that_crashes_and_one_that_hangs(
 fn the_doctor_finds_a_driver_that_reads_pageable_memory_late() {
     let mut sandbox = Sandbox::new().on_emulated_gpu();
     sandbox.env.push(("EMULATED_FAULT", "pageable_uploads".into()));
-    sandbox.refuse("doctor --only pageable_uploads,offloading", &["WRONG pageable_uploads", "ok    offloading"]);
+    sandbox.run_expecting_error(
+        "doctor --only pageable_uploads,offloading",
+        &["WRONG pageable_uploads", "ok    offloading"],
+    );
 }
 
 #[test]
@@ -50,7 +53,10 @@ fn a_run_self_checks_only_its_models_kernels_and_names_one_that_crashes_or_hangs
     let job = format!("train {OFFLINE} model.path=wide device=cuda --plugin grpo trainer.steps=1");
     let unused = "delta_prepare_bf16,route,sink,convolve,attend_64,attend_256,flash_128,key_gradients_128,sample";
     sandbox.env.push(("EMULATED_CRASH", format!("{unused},activate")));
-    sandbox.refuse(&job, &["self-check of the kernel `activate`", "gpu.use_reference=[activate]", "ILLEGAL_ADDRESS"]);
+    sandbox.run_expecting_error(
+        &job,
+        &["self-check of the kernel `activate`", "gpu.use_reference=[activate]", "ILLEGAL_ADDRESS"],
+    );
     let stderr = sandbox.run(&format!("{job} gpu.use_reference=[activate]")).stderr;
     assert!(!stderr.contains("WRONG"), "{stderr}");
 
@@ -58,7 +64,7 @@ fn a_run_self_checks_only_its_models_kernels_and_names_one_that_crashes_or_hangs
     sandbox.env.push(("EMULATED_HANG", "activate".into()));
     let fragments =
         ["self-check of the kernel `activate`", "gpu.use_reference=[activate]", "has not finished after 2 s"];
-    sandbox.refuse(&format!("{job} trainer.hang_timeout=2"), &fragments);
+    sandbox.run_expecting_error(&format!("{job} trainer.hang_timeout=2"), &fragments);
 }
 
 #[test]
@@ -69,14 +75,18 @@ fn slow_cuda_a_stuck_collective_ends_the_job_and_names_the_rank_and_the_operatio
     let job = format!("train {ONLINE} {ON_GPU} model.path=wide --plugin grpo --ranks 2");
 
     sandbox.env.push(("EMULATED_HANG", "reduce_scatter".into()));
-    let report = sandbox.refuse(&format!("{job} --plugin fsdp actor_rollout_ref.nccl_timeout=5"), &["hang_timeout"]);
+    let report = sandbox
+        .run_expecting_error(&format!("{job} --plugin fsdp actor_rollout_ref.nccl_timeout=5"), &["hang_timeout"]);
     assert!(report.contains(" of 2: NCCL's reduce_scatter among ranks [0, 1] has not finished after 5 s"), "{report}");
 
     sandbox.env.push(("EMULATED_HANG", "all_gather_in_graph".into()));
-    let report = sandbox.refuse(&format!("{job} --plugin tensor_parallel trainer.hang_timeout=5"), &[]);
+    let report = sandbox.run_expecting_error(&format!("{job} --plugin tensor_parallel trainer.hang_timeout=5"), &[]);
     assert!(report.contains("all_gather in a decoding step among ranks [0, 1] has not finished"), "{report}");
 
     // A network error is reported immediately, without waiting for the timeout.
     sandbox.env.push(("EMULATED_CRASH", "all_reduce".into()));
-    sandbox.refuse(&job, &["rank 1 of 2: NCCL's all_reduce among ranks [0, 1] has failed", "ncclRemoteError"]);
+    sandbox.run_expecting_error(
+        &job,
+        &["rank 1 of 2: NCCL's all_reduce among ranks [0, 1] has failed", "ncclRemoteError"],
+    );
 }

@@ -47,7 +47,10 @@ fn slow_cuda_a_removed_barrier_is_caught() {
         let (number, _) = lines.find(|(_, line)| line.contains("__syncthreads()")).unwrap();
         sandbox.env.push(("EMULATED_REMOVED_BARRIER", format!("{file}:{number}")));
         let wrong = format!("WRONG {operation}");
-        sandbox.refuse(&format!("doctor --rounds 3 --only {operation}"), &["ThreadSanitizer: data race", &wrong]);
+        sandbox.run_expecting_error(
+            &format!("doctor --rounds 3 --only {operation}"),
+            &["ThreadSanitizer: data race", &wrong],
+        );
     }
 }
 

@@ -12,7 +12,7 @@ mod sweep;
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use rlhf_model::{Config, DType, Head, Model, Options, Training};
+use rlhf_model::{DType, Head, Model, ModelConfig, ModelOptions, Training};
 use serde_json::{Value, json};
 
 use crate::common::{LAUNCHERS, Sandbox, column, distance, json_lines, number, succeed};
@@ -41,8 +41,8 @@ pub fn resize(sandbox: &Sandbox, name: &str, sizes: &Value) {
         text.as_object_mut().unwrap().remove("layer_types");
         text.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone())
     });
-    let config = Config::read(&sandbox.path(name)).unwrap();
-    let model = Model::random(config, Options::new(Head::Language, Training::Full), 1).unwrap();
+    let config = ModelConfig::read(&sandbox.path(name)).unwrap();
+    let model = Model::random(config, ModelOptions::new(Head::Language, Training::Full), 1).unwrap();
     model.save(&sandbox.path(name), DType::F32).unwrap();
 }
 
@@ -140,7 +140,7 @@ fn slow_cuda_the_doctor_checks_and_times_a_models_shapes() {
     // A model with heads of 128 uses only this kernel, and the first round of small test shapes never runs it.
     sandbox.edit_json("wide/config.json", |config| config["head_dim"] = 128.into());
     sandbox.env.push(("EMULATED_FAULT", "key_gradients_128".into()));
-    let report = sandbox.refuse("doctor --rounds 1 --model wide --only attend_backward", &[]);
+    let report = sandbox.run_expecting_error("doctor --rounds 1 --model wide --only attend_backward", &[]);
     let (small, real) = report.split_once("at the model's shapes").unwrap();
     assert!(!small.contains("WRONG"), "{report}");
     assert!(real.contains("WRONG attend_backward"), "{report}");
@@ -160,9 +160,9 @@ fn rebuilt_kernels_are_loaded_in_place_of_the_embedded_ones() {
         sandbox.run(&format!("{job} {extra}"));
         assert_eq!(count(&take_trace(&sandbox), &loaded), times);
     }
-    sandbox.refuse(&format!("{job} gpu.kernels=other.cu"), &["other.cu", "not a fatbin", "nvcc-options"]);
-    sandbox.refuse("doctor --kernels missing.fatbin", &["missing.fatbin"]);
-    sandbox.refuse(&format!("{job} gpu.use_reference=atend"), &["gpu.use_reference", "`atend`", "attend"]);
+    sandbox.run_expecting_error(&format!("{job} gpu.kernels=other.cu"), &["other.cu", "not a fatbin", "nvcc-options"]);
+    sandbox.run_expecting_error("doctor --kernels missing.fatbin", &["missing.fatbin"]);
+    sandbox.run_expecting_error(&format!("{job} gpu.use_reference=atend"), &["gpu.use_reference", "`atend`", "attend"]);
 }
 
 #[test]
@@ -184,13 +184,14 @@ fn a_planted_wrong_kernel_is_named_and_replaced_or_fatal() {
     assert!(unchecked > 3.0 * checked, "off by {checked} with the check, and {unchecked} without");
 
     sandbox.env.push(("EMULATED_FAULT", "key_gradients_64".into()));
-    sandbox.refuse(
+    sandbox.run_expecting_error(
         &format!("train --out fatal {job} gpu.self_check=fatal"),
         &["`attend_backward` gives values that are not finite"],
     );
     assert!(!sandbox.path("fatal").exists());
     sandbox.env.push(("EMULATED_FAULT", "join_splits".into()));
-    sandbox.refuse("doctor --rounds 1 --only attend,attend_paged", &["WRONG attend_paged", "ok    attend "]);
+    sandbox
+        .run_expecting_error("doctor --rounds 1 --only attend,attend_paged", &["WRONG attend_paged", "ok    attend "]);
 }
 
 #[test]
@@ -295,8 +296,8 @@ fn offloading_saves_memory_and_neither_it_nor_resuming_changes_the_weights() {
     assert!(!take_trace(&sandbox).iter().any(|line| line.starts_with("overlap")));
     sandbox.train("offloaded", &format!("{job} {offload} trainer.steps=1"));
     let offloaded = sandbox.train("offloaded", &format!("{job} {offload} reference.param_offload=true"));
-    assert!(sandbox.same_bits("resident/model", "offloaded/model"));
-    assert!(sandbox.same_bits("resident/critic", "offloaded/critic"));
+    assert!(sandbox.has_same_weights("resident/model", "offloaded/model"));
+    assert!(sandbox.has_same_weights("resident/critic", "offloaded/critic"));
     let trace = take_trace(&sandbox);
     assert!(count(&trace, "overlap product") > 0);
     assert!(count(&trace, "overlap download") > 0);
@@ -322,7 +323,7 @@ fn offloading_saves_memory_and_neither_it_nor_resuming_changes_the_weights() {
 fn a_small_kv_cache_changes_no_response_and_running_out_of_memory_gives_advice() {
     let mut sandbox = with_wide_model("llama", 2);
     let job = format!("{ONLINE} {ON_GPU} model.path=wide --plugin grpo trainer.steps=1");
-    sandbox.refuse(
+    sandbox.run_expecting_error(
         &format!("train {job} rollout.gpu_memory_utilization=1e-6"),
         &["set rollout.gpu_memory_utilization=0.001"],
     );
@@ -331,14 +332,17 @@ fn a_small_kv_cache_changes_no_response_and_running_out_of_memory_gives_advice()
         count(&take_trace(&sandbox), "graph")
     });
     assert!(decoded[0] < decoded[1], "{decoded:?}");
-    assert!(sandbox.same_bits("0.5/model", "3e-5/model"), "{decoded:?}");
+    assert!(sandbox.has_same_weights("0.5/model", "3e-5/model"), "{decoded:?}");
 
     // cuBLAS's workspace takes 33.6 MB.
     for bytes in ["1e6", "34.2e6", "36e6"] {
         sandbox.env.push(("EMULATED_BYTES", bytes.into()));
-        sandbox.refuse(&format!("train {job} trainer.memory_gb=80"), &["ran out of memory", "actor.max_tokens"]);
+        sandbox.run_expecting_error(
+            &format!("train {job} trainer.memory_gb=80"),
+            &["ran out of memory", "actor.max_tokens"],
+        );
     }
-    sandbox.refuse(&format!("train {job}"), &["this job needs about"]);
+    sandbox.run_expecting_error(&format!("train {job}"), &["this job needs about"]);
 }
 
 #[test]
@@ -349,18 +353,21 @@ fn non_finite_weights_are_reported() {
         let norm = weights.get_mut("model.norm.weight").unwrap();
         *norm = (&*norm * f64::NAN).unwrap();
     });
-    sandbox.refuse(&format!("train {ONLINE} {ON_GPU} model.path=wide rollout.top_p=0.5"), &["logits are not finite"]);
-    sandbox.refuse(&format!("train {OFFLINE} {ON_GPU} model.path=wide --plugin grpo"), &["finite"]);
+    sandbox.run_expecting_error(
+        &format!("train {ONLINE} {ON_GPU} model.path=wide rollout.top_p=0.5"),
+        &["logits are not finite"],
+    );
+    sandbox.run_expecting_error(&format!("train {OFFLINE} {ON_GPU} model.path=wide --plugin grpo"), &["finite"]);
 }
 
 #[test]
 #[ignore = "needs `scripts/cuda check`"]
 fn a_missing_gpu_or_driver_is_reported() {
     let mut sandbox = Sandbox::new().on_emulated_gpu();
-    sandbox.refuse(&format!("train {OFFLINE} device=cuda:1"), &["device=cuda:1", "0 to 0"]);
+    sandbox.run_expecting_error(&format!("train {OFFLINE} device=cuda:1"), &["device=cuda:1", "0 to 0"]);
     // Without the emulator, only the toolkit's stub of the driver is loaded.
     sandbox.env.retain(|(name, _)| *name != "LD_PRELOAD");
-    sandbox.refuse(&format!("train {OFFLINE} device=cuda"), &["device=cuda", "nvidia-smi"]);
+    sandbox.run_expecting_error(&format!("train {OFFLINE} device=cuda"), &["device=cuda", "nvidia-smi"]);
     assert!(sandbox.run(&format!("train {OFFLINE}")).stderr.contains("using the CPU, because the NVIDIA driver"));
 }
 
@@ -369,7 +376,7 @@ fn a_missing_gpu_or_driver_is_reported() {
 fn each_rank_takes_its_own_gpu_and_together_they_learn_what_one_does() {
     let mut sandbox = with_wide_model("llama", 2).with_launcher(LAUNCHERS[0]);
     let job = format!("{ONLINE} {ON_GPU} model.path=wide --plugin grpo trainer.steps=1");
-    sandbox.refuse(&format!("train {job} --ranks 2"), &["each of the 2 ranks needs a GPU of its own"]);
+    sandbox.run_expecting_error(&format!("train {job} --ranks 2"), &["each of the 2 ranks needs a GPU of its own"]);
     sandbox.env.push(("EMULATED_GPUS", "3".into()));
     let report = sandbox.run("doctor --rounds 1 --ranks 2 --only add,nccl").stdout;
     assert!(report.contains("ok    all_to_all"), "{report}");

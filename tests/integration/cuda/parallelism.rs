@@ -159,7 +159,10 @@ fn asynchronous_rollouts_are_rejected_where_the_sampler_would_need_nccl() {
     let job = format!("train {ONLINE} {ON_GPU} model.path={folder} rollout.lag=1 --ranks 2");
     for layout in ["tensor_parallel", "expert_parallel", "fsdp:gather_for_sampling=false"] {
         let name = layout.split(':').next().unwrap();
-        sandbox.refuse(&format!("{job} --plugin {layout}"), &["rollout.lag=1", name, "deadlock", "rollout.lag=0"]);
+        sandbox.run_expecting_error(
+            &format!("{job} --plugin {layout}"),
+            &["rollout.lag=1", name, "deadlock", "rollout.lag=0"],
+        );
     }
     // verl's key is only a preference, so it is not an error.
     sandbox.run(&format!("{job} --dry-run actor_rollout_ref.rollout.tensor_model_parallel_size=2"));

@@ -26,7 +26,10 @@ fn each_family_serves_in_every_role_and_resumes_exactly() {
         sandbox.train(family, &format!("{ppo} trainer.steps=1"));
         assert_eq!(without_timing(&sandbox.train(family, &ppo)), without_timing(&whole), "{family}");
         for part in ["model", "critic"] {
-            assert!(sandbox.same_bits(&format!("{family}/{part}"), &format!("{family}-whole/{part}")), "{family}");
+            assert!(
+                sandbox.has_same_weights(&format!("{family}/{part}"), &format!("{family}-whole/{part}")),
+                "{family}"
+            );
         }
         let distillation =
             "data.train_files=builtin:arithmetic/train data.batch_size=2 data.max_response_length=4 trainer.steps=1";
@@ -116,20 +119,25 @@ fn unsupported_config_fields_are_rejected_by_name() {
             Some(text) => text[field] = value,
             None => config[field] = value,
         });
-        sandbox.refuse(&format!("train --dry-run {OFFLINE} model.path={folder}"), &["config.json", field]);
+        sandbox.run_expecting_error(&format!("train --dry-run {OFFLINE} model.path={folder}"), &["config.json", field]);
     }
 
     let [recurrent, mixture] =
         ["lfm2", "mixtral"].map(|family| format!("{ONLINE} model.path={}", sandbox.add_family(family)));
-    sandbox.refuse(&format!("plan {recurrent} --ranks 2 --plugin ulysses"), &["ulysses", "lfm2", "recurrent"]);
+    sandbox.run_expecting_error(
+        &format!("plan {recurrent} --ranks 2 --plugin ulysses"),
+        &["ulysses", "lfm2", "recurrent"],
+    );
     let balanced = format!("plan {mixture} --ranks 2 --plugin ulysses actor.router_loss_coef=0.1");
-    sandbox.refuse(&balanced, &["ulysses", "actor.router_loss_coef"]);
-    sandbox
-        .refuse(&format!("train {mixture} model.lora_rank=2 model.lora_targets=[w1]"), &["`w1`", "take no adapters"]);
+    sandbox.run_expecting_error(&balanced, &["ulysses", "actor.router_loss_coef"]);
+    sandbox.run_expecting_error(
+        &format!("train {mixture} model.lora_rank=2 model.lora_targets=[w1]"),
+        &["`w1`", "take no adapters"],
+    );
     sandbox.edit_weights("families/mixtral", |weights| {
         drop(weights.remove("model.layers.1.block_sparse_moe.experts.2.w3.weight"))
     });
-    sandbox.refuse(&format!("train {mixture}"), &["experts.2.w3.weight", "missing"]);
+    sandbox.run_expecting_error(&format!("train {mixture}"), &["experts.2.w3.weight", "missing"]);
 }
 
 #[test]

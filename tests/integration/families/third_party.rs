@@ -1,6 +1,6 @@
 //! Each model family against transformers and peft: rlhf loads what they save, and they load what rlhf exports.
 
-use rlhf_model::{Config, DType, Head, Model, Options, Pack, Sequence, Training};
+use rlhf_model::{DType, Head, Model, ModelConfig, ModelOptions, PackedBatch, Sequence, Training};
 use serde_json::{Value, json};
 
 use crate::common::{Sandbox, distance, norm, read_json, repository, succeed, tensors, torch_python};
@@ -19,12 +19,12 @@ fn tokens() -> Vec<u32> {
     (0..50).map(|index| 5 + index * index % 290).collect()
 }
 
-fn pack(tokens: &[u32]) -> Pack {
-    Pack::new(&[Sequence { prompt: &tokens[..1], response: &tokens[1..] }], true).unwrap()
+fn pack(tokens: &[u32]) -> PackedBatch {
+    PackedBatch::new(&[Sequence { prompt: &tokens[..1], response: &tokens[1..] }], true).unwrap()
 }
 
 fn log_probs(sandbox: &Sandbox, folder: &str) -> Vec<f32> {
-    let model = Model::load(&sandbox.path(folder), Options::new(Head::Language, Training::Frozen)).unwrap();
+    let model = Model::load(&sandbox.path(folder), ModelOptions::new(Head::Language, Training::Frozen)).unwrap();
     model.token_stats(&pack(&tokens()), 1.0).unwrap().iter().map(|stats| stats.log_prob).collect()
 }
 
@@ -55,9 +55,11 @@ fn slow_transformers_loads_each_export_and_adapter_and_agrees() {
         assert!(max_difference(&got, &found[run]["model"]) < 1e-4, "{run}");
         assert!(run.ends_with('0') || max_difference(&got, &found[run]["adapter"]) < 1e-4, "{run}");
         if let Some(score) = found[run].get("judge") {
-            let judge =
-                Model::load(&sandbox.path(&format!("{run}/judge/model")), Options::new(Head::Score, Training::Frozen));
-            let last = Pack::new(&[Sequence { prompt: &tokens(), response: &[0] }], true).unwrap();
+            let judge = Model::load(
+                &sandbox.path(&format!("{run}/judge/model")),
+                ModelOptions::new(Head::Score, Training::Frozen),
+            );
+            let last = PackedBatch::new(&[Sequence { prompt: &tokens(), response: &[0] }], true).unwrap();
             assert!(max_difference(&judge.unwrap().values(&last).unwrap(), score) < 1e-4, "{run}");
         }
     }
@@ -82,7 +84,7 @@ fn slow_each_variant_computes_what_transformers_does() {
             wrong.push(format!("{folder} {}: {error}", case["changes"]));
         }
         if case["changes"].is_string() {
-            let model = Model::load(&sandbox.path(folder), Options::new(Head::Language, Training::Full)).unwrap();
+            let model = Model::load(&sandbox.path(folder), ModelOptions::new(Head::Language, Training::Full)).unwrap();
             sandbox.write(&format!("{folder}-run/model/config.json"), "");
             model.save(&sandbox.path(&format!("{folder}-run/model")), DType::F32).unwrap();
             exports.push(format!("{folder}-run"));
@@ -94,12 +96,12 @@ fn slow_each_variant_computes_what_transformers_does() {
     for run in &exports {
         assert!(max_difference(&log_probs(&sandbox, &format!("{run}/model")), &loaded[run]["model"]) < 1e-4, "{run}");
     }
-    assert_eq!(Config::read(&sandbox.path("families/phi3")).unwrap().context, 128);
+    assert_eq!(ModelConfig::read(&sandbox.path("families/phi3")).unwrap().context, 128);
 
     // For one sequence, the load-balancing loss is the mean over the layers of transformers' loss.
     let mut model =
-        Model::load(&sandbox.path("families/mixtral"), Options::new(Head::Language, Training::Full)).unwrap();
-    model.balancing = 1.0;
+        Model::load(&sandbox.path("families/mixtral"), ModelOptions::new(Head::Language, Training::Full)).unwrap();
+    model.router_loss_weight = 1.0;
     let pass = |_, gradients: &_| model.policy_pass(&pack(&tokens()), 1.0)?.backward(&[0.0; 49], &[0.0; 49], gradients);
     let gradients = model.accumulate(1, pass).unwrap();
     let want = tensors(&sandbox.path("balance.safetensors"));

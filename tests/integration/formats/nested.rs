@@ -83,7 +83,7 @@ fn an_oversized_row_is_rejected_before_it_is_decoded() {
             (repeated(8300), ["decompresses", "512 MiB"]),
         ] {
             sandbox.write("rows.parquet", parquet_file("extra_info", column, version));
-            sandbox.refuse("data show rows.parquet", &fragments);
+            sandbox.run_expecting_error("data show rows.parquet", &fragments);
         }
     }
 }
@@ -103,5 +103,5 @@ fn columns_are_nested_no_deeper_than_json_may_be() {
     sandbox.write("deepest.parquet", deepest);
     assert!(sandbox.run("data show --json deepest.parquet").stdout.contains("{\"in\":[7]}"));
     sandbox.write("deep.parquet", too_deep);
-    sandbox.refuse("data show deep.parquet", &["deep.parquet", "limit of 64"]);
+    sandbox.run_expecting_error("data show deep.parquet", &["deep.parquet", "limit of 64"]);
 }

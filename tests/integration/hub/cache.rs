@@ -21,7 +21,7 @@ fn a_revision_can_be_named_and_a_branch_is_followed() {
     publish(&sandbox, "set", "train-newer.jsonl");
     sandbox.copy_model("llama", "hub/tiny@v1");
     sandbox.write("hub/tiny@v1/additional_chat_templates/short.jinja", "{{ messages[0].content }} in short");
-    sandbox.refuse("data show team/set@v2", &["team/set@v2", "does not know"]);
+    sandbox.run_expecting_error("data show team/set@v2", &["team/set@v2", "does not know"]);
     for offline in ["0", "1"] {
         sandbox.env.push(("HF_HUB_OFFLINE", offline.into()));
         for (name, want) in [
@@ -49,14 +49,17 @@ fn a_partly_cached_dataset_is_never_taken_for_a_complete_one() {
         files_read(&sandbox, &format!("hf://datasets/team/{first}"));
     }
     sandbox.env.push(("TRANSFORMERS_OFFLINE", "ON".into()));
-    sandbox.refuse("data show team/set", &["train-00001-of-00002.jsonl is not in", "TRANSFORMERS_OFFLINE is set"]);
-    sandbox.refuse("data show team/loose", &["b.jsonl is not in"]);
+    sandbox.run_expecting_error(
+        "data show team/set",
+        &["train-00001-of-00002.jsonl is not in", "TRANSFORMERS_OFFLINE is set"],
+    );
+    sandbox.run_expecting_error("data show team/loose", &["b.jsonl is not in"]);
     // Another program would leave the cache without rlhf's listing of the repository.
     for name in ["set", "loose"] {
         std::fs::remove_dir_all(sandbox.path(&format!("home/.cache/huggingface/hub/datasets--team--{name}/.rlhf")))
             .unwrap();
     }
-    sandbox.refuse("data show team/set", &["only 1 of the 2 shards"]);
+    sandbox.run_expecting_error("data show team/set", &["only 1 of the 2 shards"]);
     assert!(sandbox.run("data show team/loose").stderr.contains("may have files that are not in the cache"));
 }
 
@@ -78,7 +81,10 @@ fn a_hub_that_stops_answering_times_out() {
     let shown = sandbox.run(show).stdout;
     sandbox.env.extend([("HF_HUB_ETAG_TIMEOUT", "1".into()), ("HF_HUB_DOWNLOAD_TIMEOUT", "0.2".into())]);
     for method in ["HEAD", "GET"] {
-        sandbox.refuse(&format!("data show hf://datasets/team/set/{method}.jsonl"), &["did not answer within"]);
+        sandbox.run_expecting_error(
+            &format!("data show hf://datasets/team/set/{method}.jsonl"),
+            &["did not answer within"],
+        );
     }
     is_silent.store(true, Ordering::Relaxed);
     sandbox.env.push(("HF_HUB_ETAG_TIMEOUT", "0.2".into()));
@@ -86,7 +92,7 @@ fn a_hub_that_stops_answering_times_out() {
     assert_eq!(output.stdout, shown, "{}", output.stderr);
     assert!(output.stderr.contains("team/tiny is read from the cache"), "{}", output.stderr);
     sandbox.env.push(("HF_HUB_ETAG_TIMEOUT", "soon".into()));
-    sandbox.refuse(show, &["HF_HUB_ETAG_TIMEOUT is `soon`"]);
+    sandbox.run_expecting_error(show, &["HF_HUB_ETAG_TIMEOUT is `soon`"]);
 }
 
 #[test]

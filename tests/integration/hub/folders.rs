@@ -42,7 +42,7 @@ pub fn publish(sandbox: &Sandbox, name: &str, paths: &str) {
 
 /// Returns the paths of the published files that rlhf reads for a dataset's name, separated by spaces.
 pub fn files_read(sandbox: &Sandbox, name: &str) -> String {
-    let rows = sandbox.shown(name);
+    let rows = sandbox.data_show_json(name);
     rows.iter().map(|row| row["prompt"][0]["content"].as_str().unwrap()).collect::<Vec<_>>().join(" ")
 }
 

@@ -110,7 +110,7 @@ fn a_subset_must_be_named_in_full_and_an_ambiguous_name_is_rejected_with_the_cho
         ("packed", "zstd"),
         ("cut", "`nrows`"),
     ] {
-        sandbox.refuse(&format!("data show team/{name}"), &[fragment]);
+        sandbox.run_expecting_error(&format!("data show team/{name}"), &[fragment]);
     }
 }
 
@@ -131,7 +131,7 @@ fn slow_every_split_has_the_files_that_the_datasets_library_gives_it() {
         for (subset, splits) in theirs.as_object().unwrap() {
             let name = format!("team/{number}:{subset}").trim_end_matches(':').to_owned();
             if splits["train"].is_null() {
-                sandbox.refuse(&format!("data show {name}"), &["cannot choose the files"]);
+                sandbox.run_expecting_error(&format!("data show {name}"), &["cannot choose the files"]);
             }
             for (split, files) in splits.as_object().into_iter().flatten() {
                 let mut want: Vec<&str> = files.as_array().unwrap().iter().map(|file| file.as_str().unwrap()).collect();

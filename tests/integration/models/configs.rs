@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rlhf_model::{ClassifierConfig, ClassifierInput, Cpu, Limits};
+use rlhf_model::{BatchLimits, ClassifierConfig, ClassifierInput, Cpu};
 use serde_json::json;
 
 use crate::OFFLINE;
@@ -26,7 +26,7 @@ fn equivalent_configs_train_to_the_same_weights() {
         });
         sandbox.train(model, &format!("{train} model.path=models/{model}"));
         sandbox.train(&format!("{model}-changed"), &format!("{train} model.path=changed"));
-        assert!(sandbox.same_bits(&format!("{model}/model"), &format!("{model}-changed/model")), "{model}");
+        assert!(sandbox.has_same_weights(&format!("{model}/model"), &format!("{model}-changed/model")), "{model}");
     }
 }
 
@@ -42,7 +42,7 @@ fn slow_every_family_computes_what_transformers_does_or_names_the_unsupported_fi
     let mut wrong = Vec::new();
     let ids: Vec<u32> = serde_json::from_value(expected["ids"].clone()).unwrap();
     let input = [ClassifierInput { segments: vec![0; ids.len()], ids }];
-    let limits = Limits { tokens: 64, sequences: 1, share_prefixes: false };
+    let limits = BatchLimits { tokens: 64, sequences: 1, share_prefixes: false };
     for (name, case) in expected["models"].as_object().unwrap() {
         let folder = sandbox.path(name);
         let changes = case["changes"].as_object().unwrap();

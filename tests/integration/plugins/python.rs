@@ -1,7 +1,7 @@
 //! Tests of plugins in Python: rlhf's own interface, with NumPy or torch, and functions that were written for verl.
 
 use super::train_with;
-use crate::common::{LAUNCHERS, Sandbox, number, read_json, repository, tool};
+use crate::common::{LAUNCHERS, Sandbox, number, python_tool, read_json, repository};
 use crate::{ONLINE, PAIRS};
 
 /// These settings give several updates of several micro-batches each, so that ratios move from 1 and gradients
@@ -10,7 +10,7 @@ const UPDATES: &str = "actor.epochs=2 actor.micro_batch_size=5 plugins.shapers=l
 
 fn with_numpy() -> Sandbox {
     let mut sandbox = Sandbox::new();
-    sandbox.env.push(("RLHF_PYTHON", tool("python").display().to_string()));
+    sandbox.env.push(("RLHF_PYTHON", python_tool("python").display().to_string()));
     std::os::unix::fs::symlink(repository("examples"), sandbox.path("examples")).unwrap();
     sandbox
 }
@@ -36,7 +36,7 @@ fn each_plugin_kinds_template_passes_the_check_and_trains() {
         sandbox.run(&format!("plugin check my-{kind}/my-{kind}.py"));
         train_with(&sandbox, &format!("my-{kind}/my-{kind}.py"), &format!("my-{kind}"));
     }
-    sandbox.refuse("plugin new mine --kind parallel --lang python", &["--lang rust"]);
+    sandbox.run_expecting_error("plugin new mine --kind parallel --lang python", &["--lang rust"]);
     assert!(sandbox.run("plugin show my-kl/my-kl.py").stdout.contains("scale=1.0  multiplies the estimate"));
 
     // The KL controller has state, which a resumed run must restore.
@@ -45,7 +45,7 @@ fn each_plugin_kinds_template_passes_the_check_and_trains() {
     for steps in [1, 3] {
         sandbox.train("resumed", &format!("{settings} trainer.steps={steps}"));
     }
-    assert!(sandbox.same_bits("whole/model", "resumed/model"));
+    assert!(sandbox.has_same_weights("whole/model", "resumed/model"));
     assert_eq!(number(&whole[1], "actor/kl_coef"), 0.5 * (1.0 / 1.1));
 }
 
@@ -56,7 +56,7 @@ fn grpo_in_python_gives_the_built_in_ones_weights() {
     sandbox.run(&format!("ablate {ONLINE} {UPDATES} --vary advantage=grpo,examples/grpo.py --out sweep"));
     let mut runs = sandbox.path("sweep").read_dir().unwrap().map(|entry| entry.unwrap().path().join("seed-0"));
     let ours = runs.find(|run| run.to_str().unwrap().contains("grpo.py")).unwrap().display().to_string();
-    assert!(sandbox.same_bits("sweep/advantage=grpo/seed-0/model", &format!("{ours}/model")));
+    assert!(sandbox.has_same_weights("sweep/advantage=grpo/seed-0/model", &format!("{ours}/model")));
     let record = read_json(&sandbox.path(&format!("{ours}/plugins.json"))).to_string();
     assert!(record.contains("python_grpo"), "{record}");
     assert!(record.contains("\"epsilon\":\"1e-06\""), "{record}");
@@ -117,17 +117,19 @@ fn serial_a_fault_is_shown_with_the_plugins_name_and_the_run_is_saved() {
         ("none", &["not None"]),
         ("unasked", &["add \"values\" to `needs`"]),
     ] {
-        sandbox
-            .refuse(&format!("{train}:fault={fault}"), &[fragments, &["plugin `misbehaving`", "step-000001"]].concat());
+        sandbox.run_expecting_error(
+            &format!("{train}:fault={fault}"),
+            &[fragments, &["plugin `misbehaving`", "step-000001"]].concat(),
+        );
     }
-    sandbox.refuse(&format!("{train}:count=1.5"), &["`count=1.5` is not valid"]);
-    sandbox.refuse(&format!("{train}:falt=x"), &["did you mean `fault`"]);
+    sandbox.run_expecting_error(&format!("{train}:count=1.5"), &["`count=1.5` is not valid"]);
+    sandbox.run_expecting_error(&format!("{train}:falt=x"), &["did you mean `fault`"]);
     for out in ["a", "b"] {
         sandbox.run(&format!("{train}:fault=draws --out {out}"));
     }
-    assert!(sandbox.same_bits("a/model", "b/model"));
-    sandbox.refuse("plugin check bad.py#misbehaving:fault=counts", &["FAILED  state"]);
-    sandbox.refuse("plugin check bad.py#wrong_slope", &["FAILED  derivatives"]);
+    assert!(sandbox.has_same_weights("a/model", "b/model"));
+    sandbox.run_expecting_error("plugin check bad.py#misbehaving:fault=counts", &["FAILED  state"]);
+    sandbox.run_expecting_error("plugin check bad.py#wrong_slope", &["FAILED  derivatives"]);
 
     for (source, fragment) in [
         ("def f(:", "SyntaxError"),
@@ -136,7 +138,7 @@ fn serial_a_fault_is_shown_with_the_plugins_name_and_the_run_is_saved() {
         ("class A:\n    kind, needs, estimate = 'advantage', ['grups'], print", "did you mean `groups`"),
     ] {
         sandbox.write("other.py", source);
-        sandbox.refuse("train --dry-run --plugin other.py", &["other.py", fragment]);
+        sandbox.run_expecting_error("train --dry-run --plugin other.py", &["other.py", fragment]);
     }
 }
 

@@ -68,7 +68,7 @@ fn functions_from_several_files_add_up_by_weight_and_get_every_column() {
         assert!(page.contains(part), "the report lacks {part}");
     }
     sandbox.train("again", "run/config.yaml");
-    assert!(sandbox.same_bits("run/model", "again/model"));
+    assert!(sandbox.has_same_weights("run/model", "again/model"));
 
     for (named, want) in [
         ("path=[batches.py#length,verl_form.py#compute_score]", [8.0, 9.0, 11.0]),
@@ -108,7 +108,7 @@ fn serial_a_faulty_function_is_named_and_never_scored_0() {
         ("positional --dry-run", "positional"),
         ("absent --dry-run", "it has throws, some"),
     ] {
-        sandbox.refuse(&format!("train {settings}#{name}"), &["misbehaving.py", fragment]);
+        sandbox.run_expecting_error(&format!("train {settings}#{name}"), &["misbehaving.py", fragment]);
     }
 }
 
@@ -140,7 +140,10 @@ fn serial_async_calls_run_concurrently_and_one_that_hangs_fails_alone() {
     sandbox.run(&format!("train {} {function}=32", scoring_job(&sandbox, &["ab"; 32])));
     assert_eq!(dumped_scores(&sandbox), [0.5; 32]);
     let limited = "reward.function.concurrency=2 reward.timeout=0.5";
-    sandbox.refuse(&format!("train {} {function}=3 {limited}", scoring_job(&sandbox, &["a"; 3])), &["timed out"]);
+    sandbox.run_expecting_error(
+        &format!("train {} {function}=3 {limited}", scoring_job(&sandbox, &["a"; 3])),
+        &["timed out"],
+    );
 
     let rows = scoring_job(&sandbox, &["a", "block", "bb", "wait", "0", "dddd"]);
     let stderr = sandbox.run(&format!("train {rows} {function}=1 reward.timeout=1")).stderr;

@@ -77,7 +77,7 @@ fn the_judge_is_retried_gets_its_key_keeps_its_concurrency_limit_and_has_its_rea
     assert_eq!(body["max_tokens"], 99, "{body}");
     assert!(body.get("temperature").is_none(), "{body}");
     assert!(body["messages"][0]["content"].as_str().unwrap().contains("Prefer-length"));
-    assert!(!(sandbox.all_bytes("run") + &output.stderr).contains("hush"));
+    assert!(!(sandbox.read_all_files("run") + &output.stderr).contains("hush"));
     let page = sandbox.read("run/report.html");
     for part in ["Reward: judge", "ground truth</span> 7", "&lt;b&gt;5 bytes"] {
         assert!(page.contains(part), "the report lacks {part}");
@@ -86,8 +86,8 @@ fn the_judge_is_retried_gets_its_key_keeps_its_concurrency_limit_and_has_its_rea
 
     sandbox.train("keyless", &settings);
     assert!(!server.requests().last().unwrap().headers.contains("authorization"));
-    let refusal =
-        sandbox.refuse(&format!("train {settings} reward.judge.key_env=sk-pasted"), &["environment variable"]);
+    let refusal = sandbox
+        .run_expecting_error(&format!("train {settings} reward.judge.key_env=sk-pasted"), &["environment variable"]);
     assert!(!refusal.contains("pasted"));
     for (change, fragment) in [
         ("rubric=null", "needs a rubric"),
@@ -96,7 +96,7 @@ fn the_judge_is_retried_gets_its_key_keeps_its_concurrency_limit_and_has_its_rea
         ("url=null", "reward.judge.url"),
         ("options.stream=true", "options.stream"),
     ] {
-        sandbox.refuse(&format!("train --dry-run {settings} reward.judge.{change}"), &[fragment]);
+        sandbox.run_expecting_error(&format!("train --dry-run {settings} reward.judge.{change}"), &[fragment]);
     }
 }
 
@@ -140,8 +140,10 @@ fn an_unparsable_verdict_is_a_failure_and_never_a_score_of_0() {
     let sandbox = with_loopback_endpoint();
     let server = MockServer::start(move |request, _| chat_completion(replies[reply_index(request)].0));
     let rows = scoring_job(&sandbox, &["0", "1", "2", "3", "4", "5", "6", "7", "8", "9"]);
-    sandbox
-        .refuse(&format!("train {rows} {}", judge_settings(&server)), &["line 4", "cannot be read", "It only claims"]);
+    sandbox.run_expecting_error(
+        &format!("train {rows} {}", judge_settings(&server)),
+        &["line 4", "cannot be read", "It only claims"],
+    );
     let step = &sandbox.train("run", &format!("{rows} {} reward.max_failed=0.9", judge_settings(&server)))[0];
     assert_eq!(dumped_scores(&sandbox), Vec::from_iter(replies.iter().filter_map(|item| item.1)));
     assert_eq!(step["reward/failures"], 7.0);
@@ -155,7 +157,10 @@ fn an_unparsable_verdict_is_a_failure_and_never_a_score_of_0() {
     ] {
         let server = MockServer::start(move |_, _| answer.clone());
         let rows = scoring_job(&sandbox, &["a", "b"]);
-        sandbox.refuse(&format!("train {rows} {} reward.judge.mode=group", judge_settings(&server)), &[fragment]);
+        sandbox.run_expecting_error(
+            &format!("train {rows} {} reward.judge.mode=group", judge_settings(&server)),
+            &[fragment],
+        );
     }
 }
 

@@ -23,7 +23,7 @@ fn sample(sandbox: &Sandbox, given: &[Value], settings: &str) -> (Vec<String>, S
     let common = "model.path=model data.train_files=rows.jsonl rollout.n=1 --out out.parquet";
     let stderr = sandbox.run(&format!("rollout {ONLINE} {common} {settings}")).stderr;
     let tokenizer = tokenizer(sandbox, json!({}));
-    let decode_prompt = |row: Row| tokenizer.decode_all(&row.prompt_ids.unwrap()).unwrap();
+    let decode_prompt = |row: Row| tokenizer.decode_with_special_tokens(&row.prompt_ids.unwrap()).unwrap();
     (rows(sandbox, "out.parquet").into_iter().map(decode_prompt).collect(), stderr)
 }
 
@@ -58,7 +58,7 @@ fn continue_final_message_prefills_the_assistants_turn() {
     sandbox.write("model/chat_template.jinja", "{% for m in messages %}{{ m.content | trim }}.{% endfor %}");
     assert_eq!(sample(&sandbox, &given, prefill).0[0], "Why?.As");
     sandbox.write("model/chat_template.jinja", "{{ messages[0].content }}");
-    sandbox.refuse(
+    sandbox.run_expecting_error(
         &format!("train {ONLINE} model.path=model data.train_files=rows.jsonl {prefill}"),
         &["line 1", "cannot be continued"],
     );
@@ -75,10 +75,10 @@ fn tools_and_calls_reach_the_template_and_the_stored_trajectories() {
     ];
     let train = format!("train --dry-run {ONLINE} model.path=model data.train_files=rows.jsonl data.batch_size=1");
     sandbox.write_rows("rows.jsonl", [given[1].clone()]);
-    sandbox.refuse(&train, &["line 1", "leaves out its `tools`"]);
+    sandbox.run_expecting_error(&train, &["line 1", "leaves out its `tools`"]);
     sandbox.write("model/chat_template.jinja", WITH_TOOLS);
     sandbox.write_rows("rows.jsonl", [json!({"prompt": "?", "tools": "a hammer"})]);
-    sandbox.refuse(&train, &["line 1", "not a list of JSON schemas"]);
+    sandbox.run_expecting_error(&train, &["line 1", "not a list of JSON schemas"]);
     let (prompts, _) = sample(&sandbox, &given, "");
     let with_call = r#"[{"a": {"default": null}}]|?|[{'function': {'name': 'f', 'arguments': {}}}]|7"#;
     assert_eq!(prompts, [with_call, r#"[{"b": 1}]|?"#]);
@@ -86,7 +86,7 @@ fn tools_and_calls_reach_the_template_and_the_stored_trajectories() {
     assert!(rows(&sandbox, "out.parquet").iter().map(|row| tokenizer.render_prompt(row).unwrap()).eq(prompts));
 
     sandbox.write("python.csv", "prompt,tools\n?,[{'name': 'add'}]");
-    sandbox.refuse("data show python.csv", &["line 2", "`tools`", "json.dumps"]);
+    sandbox.run_expecting_error("data show python.csv", &["line 2", "`tools`", "json.dumps"]);
 }
 
 #[test]
@@ -113,9 +113,10 @@ fn the_answers_column_is_named_and_responses_can_be_ignored() {
         sample(&sandbox, std::slice::from_ref(&row), &format!("data.answer_key={key}"));
         assert_eq!(rows(&sandbox, "out.parquet")[0].ground_truth.as_deref(), Some(want));
     }
-    assert_eq!(sandbox.shown("out.parquet --answer-key solution")[0]["reward_model"]["ground_truth"], "said");
+    assert_eq!(sandbox.data_show_json("out.parquet --answer-key solution")[0]["reward_model"]["ground_truth"], "said");
     let train = format!("train --dry-run {ONLINE} data.train_files=rows.jsonl data.batch_size=1 rollout.n=1");
-    sandbox.refuse(&format!("{train} data.answer_key=gold"), &["line 1", "no `gold` column", "`Solution`"]);
+    sandbox
+        .run_expecting_error(&format!("{train} data.answer_key=gold"), &["line 1", "no `gold` column", "`Solution`"]);
     let stderr = sandbox.run(&train).stderr;
     assert!(stderr.contains("data: 1 stored trajectories"), "{stderr}");
     assert!(stderr.contains("data.ignore_responses=true"), "{stderr}");
@@ -137,7 +138,7 @@ fn rows_with_images_videos_or_audio_are_rejected() {
         let mut row = json!({"prompt": "?"});
         row[column] = value;
         sandbox.write_rows("rows.jsonl", [json!({"prompt": "?", "images": [], "videos": null}), row]);
-        sandbox.refuse("data show rows.jsonl", &["line 2", word, "text only"]);
+        sandbox.run_expecting_error("data show rows.jsonl", &["line 2", word, "text only"]);
     }
 }
 
@@ -161,7 +162,7 @@ fn an_added_token_that_the_model_lacks_is_rejected_only_where_it_is_used() {
     sandbox.edit_json("model/tokenizer_config.json", |config| config["pad_token"] = "<pad>".into());
     assert_eq!(sample(&sandbox, &[json!({"prompt": "?"})], "data.chat_template=none").0, ["?"]);
     sandbox.write_rows("rows.jsonl", [json!({"prompt": "a <pad>"})]);
-    sandbox.refuse(
+    sandbox.run_expecting_error(
         &format!("train --dry-run {ONLINE} model.path=model data.train_files=rows.jsonl"),
         &["line 1", "id 384"],
     );
@@ -180,9 +181,12 @@ fn only_the_ends_of_a_prompt_far_past_its_limit_are_tokenized() {
     let (_, stderr) = sample(&sandbox, &[json!({"prompt": text})], "data.max_prompt_length=100 data.truncation=middle");
     let want = [&whole.ids[..50], &whole.ids[whole.ids.len() - 50..]].concat();
     assert_eq!(rows(&sandbox, "out.parquet")[0].prompt_ids, Some(want), "{stderr}");
-    let counted = rlhf_data::count_tokens(&tokenizer, &text.repeat(3)).unwrap();
+    let counted = rlhf_data::estimate_token_count(&tokenizer, &text.repeat(3)).unwrap();
     assert!(counted.abs_diff(3 * whole.ids.len()) < counted / 20);
-    sandbox.refuse(&format!("train {ONLINE} data.train_files=rows.jsonl"), &["line 1", "the prompt has more than"]);
+    sandbox.run_expecting_error(
+        &format!("train {ONLINE} data.train_files=rows.jsonl"),
+        &["line 1", "the prompt has more than"],
+    );
 }
 
 #[test]
@@ -201,9 +205,9 @@ fn a_template_sees_the_time_at_which_its_run_first_started() {
     sandbox.train("resumed", &settings);
     sandbox.train("branch", &format!("{settings} checkpoint.resume_from=whole/checkpoints/step-000001"));
     sandbox.train("later", &settings);
-    assert!(sandbox.same_bits("again/model", "resumed/model"));
-    assert!(sandbox.same_bits("whole/model", "branch/model"));
-    assert!(!sandbox.same_bits("whole/model", "later/model"));
+    assert!(sandbox.has_same_weights("again/model", "resumed/model"));
+    assert!(sandbox.has_same_weights("whole/model", "branch/model"));
+    assert!(!sandbox.has_same_weights("whole/model", "later/model"));
 }
 
 #[test]
@@ -218,19 +222,22 @@ fn a_run_does_not_resume_with_other_templates_or_tools() {
     sandbox.train("own", &format!("{settings} trainer.steps=1"));
     sandbox.train("file", &format!("{settings} trainer.steps=1 data.chat_template=a.jinja"));
     sandbox.write("a.jinja", format!("other {WITH_TOOLS}"));
-    sandbox.refuse(&format!("train --out file {settings} data.chat_template=a.jinja"), &["of data.chat_template"]);
+    sandbox.run_expecting_error(
+        &format!("train --out file {settings} data.chat_template=a.jinja"),
+        &["of data.chat_template"],
+    );
     assert_eq!(sandbox.train("file", &format!("{settings} data.chat_template=moved.jinja")).len(), 2);
     sandbox.write("model/generation_config.json", json!({"eos_token_id": 9}).to_string());
-    sandbox.refuse(&format!("train --out own {settings}"), &["its templates or end tokens"]);
+    sandbox.run_expecting_error(&format!("train --out own {settings}"), &["its templates or end tokens"]);
     write_rows("subtract");
-    sandbox.refuse(&format!("train --out own {settings}"), &["its tools"]);
+    sandbox.run_expecting_error(&format!("train --out own {settings}"), &["its tools"]);
 }
 
 #[test]
 fn a_custom_image_key_of_verls_is_rejected() {
     let sandbox = Sandbox::new();
     sandbox.run(&format!("train --dry-run {ONLINE} data.image_key=images"));
-    sandbox.refuse(&format!("train {ONLINE} data.image_key=pictures"), &["images, videos or sound"]);
+    sandbox.run_expecting_error(&format!("train {ONLINE} data.image_key=pictures"), &["images, videos or sound"]);
 }
 
 #[test]

@@ -76,8 +76,14 @@ fn tools_select_the_tool_use_template_unless_the_user_names_one() {
         }
     }
     let show = "data show builtin:arithmetic/test --model files";
-    sandbox.refuse(&format!("{show} --chat-template other"), &["`none`, `default`, `rag`, `tool_use` or a Jinja file"]);
-    sandbox.refuse(&format!("{show} --template-args {{\"max_length\":9}}"), &["data.template_args.max_length"]);
+    sandbox.run_expecting_error(
+        &format!("{show} --chat-template other"),
+        &["`none`, `default`, `rag`, `tool_use` or a Jinja file"],
+    );
+    sandbox.run_expecting_error(
+        &format!("{show} --template-args {{\"max_length\":9}}"),
+        &["data.template_args.max_length"],
+    );
 }
 
 #[test]
@@ -121,7 +127,7 @@ fn slow_trls_stock_templates_render_as_in_transformers() {
     for (path, chats) in rendered.as_object().unwrap() {
         let options = ChatOptions { template: Some(path), args: &args };
         let mut tokenizer = Tokenizer::load_with(&sandbox.path("models/llama"), options).unwrap();
-        tokenizer.set_clock(now.parse().unwrap());
+        tokenizer.pin_template_time(now.parse().unwrap());
         for (row, accepted) in files.iter().flat_map(|rows| rows.iter().zip(chats.as_array().unwrap())) {
             let text = tokenizer.render_prompt(row);
             let accepted = accepted.as_array().unwrap();

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::Call;
+use super::ToolCall;
 use super::typed::typed_json;
 
 #[derive(Deserialize)]
@@ -17,19 +17,19 @@ struct JsonCall<'a> {
 }
 
 /// Parses `{"name": …, "arguments": …}`, or a list of such objects.
-pub fn from_json(text: &str, _: &[Value]) -> Result<Vec<Call>> {
+pub fn from_json(text: &str, _: &[Value]) -> Result<Vec<ToolCall>> {
     let whole: &RawValue = serde_json::from_str(text).context("it is not valid JSON")?;
     let items = serde_json::from_str::<Vec<&RawValue>>(text).ok().filter(|items| !items.is_empty());
     let call = |item: &RawValue| {
         let call = serde_json::from_str::<JsonCall>(item.get()).ok().filter(|_| item.get().starts_with('{'));
         let JsonCall { name, arguments, parameters } = call.context("it has no `name`")?;
-        Call::new(&name.context("it has no `name`")?, arguments.or(parameters).map_or("{}", RawValue::get))
+        ToolCall::new(&name.context("it has no `name`")?, arguments.or(parameters).map_or("{}", RawValue::get))
     };
     items.unwrap_or(vec![whole]).into_iter().map(call).collect()
 }
 
 /// Parses `<function=NAME><parameter=KEY>VALUE</parameter></function>`.
-pub fn from_function_tags(text: &str, tools: &[Value]) -> Result<Vec<Call>> {
+pub fn from_function_tags(text: &str, tools: &[Value]) -> Result<Vec<ToolCall>> {
     let inside = text.strip_prefix("<function=").and_then(|text| text.strip_suffix("</function>")?.split_once('>'));
     let (name, rest) = inside.context("it is not of the form <function=NAME>…</function>")?;
     let malformed = "a parameter is not of the form <parameter=KEY>…</parameter>";
@@ -39,11 +39,11 @@ pub fn from_function_tags(text: &str, tools: &[Value]) -> Result<Vec<Call>> {
         let value = value.strip_prefix('\n').unwrap_or(value);
         pairs.push((key, typed_json(name, key, value.strip_suffix('\n').unwrap_or(value), tools)));
     }
-    Ok(vec![Call::from_pairs(name, &pairs)?])
+    Ok(vec![ToolCall::from_pairs(name, &pairs)?])
 }
 
 /// Parses `NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>`.
-pub fn from_key_tags(text: &str, tools: &[Value]) -> Result<Vec<Call>> {
+pub fn from_key_tags(text: &str, tools: &[Value]) -> Result<Vec<ToolCall>> {
     let (name, rest) = text.split_at(text.find("<arg_key>").unwrap_or(text.len()));
     let malformed = "an argument lacks its <arg_key> or <arg_value> tags";
     let mut pairs = Vec::new();
@@ -52,7 +52,7 @@ pub fn from_key_tags(text: &str, tools: &[Value]) -> Result<Vec<Call>> {
         let value = value.trim_start().strip_prefix("<arg_value>").context(malformed)?;
         pairs.push((key, typed_json(name.trim(), key, value, tools)));
     }
-    Ok(vec![Call::from_pairs(name, &pairs)?])
+    Ok(vec![ToolCall::from_pairs(name, &pairs)?])
 }
 
 /// Returns the contents of consecutive elements. Values are not escaped, so a closing tag counts only if the next
@@ -72,21 +72,21 @@ fn elements<'a>(text: &'a str, open: &str, close: &str) -> Option<Vec<&'a str>> 
 }
 
 /// Parses `NAME[ARGS]{…}`, or the JSON list that older Mistral models write.
-pub fn from_mistral(text: &str, tools: &[Value]) -> Result<Vec<Call>> {
+pub fn from_mistral(text: &str, tools: &[Value]) -> Result<Vec<ToolCall>> {
     match text.split_once("[ARGS]").filter(|_| !text.starts_with(['[', '{'])) {
-        Some((name, arguments)) => Ok(vec![Call::new(name.split("[CALL_ID]").next().unwrap_or(name), arguments)?]),
+        Some((name, arguments)) => Ok(vec![ToolCall::new(name.split("[CALL_ID]").next().unwrap_or(name), arguments)?]),
         None => from_json(text, tools),
     }
 }
 
 /// Parses `NAME`, the rest of a Harmony header, and `<|message|>{…}`. More messages may follow the call's `<|end|>`.
-pub fn from_harmony(text: &str, _: &[Value]) -> Result<Vec<Call>> {
+pub fn from_harmony(text: &str, _: &[Value]) -> Result<Vec<ToolCall>> {
     let (header, body) = text.split_once("<|message|>").context("it has no <|message|>")?;
     let name = header.split([' ', '<']).next().unwrap_or_default();
     for (end, _) in body.match_indices("<|end|>") {
-        if let Ok(call) = Call::new(name, &body[..end]) {
+        if let Ok(call) = ToolCall::new(name, &body[..end]) {
             return Ok(vec![call]);
         }
     }
-    Ok(vec![Call::new(name, body)?])
+    Ok(vec![ToolCall::new(name, body)?])
 }

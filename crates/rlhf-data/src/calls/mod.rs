@@ -16,22 +16,20 @@ use self::python::from_python;
 use crate::chat::reasoning::CLOSE_TAG;
 
 #[derive(Clone, Debug)]
-// RENAME: ToolCall
-pub struct Call {
+pub struct ToolCall {
     pub name: String,
     pub arguments: Map<String, Value>,
     /// The arguments as JSON text, which keeps every digit of the numbers that the model wrote.
     pub arguments_json: String,
 }
 
-impl PartialEq for Call {
+impl PartialEq for ToolCall {
     fn eq(&self, other: &Self) -> bool {
         self.name == other.name && self.arguments == other.arguments
     }
 }
 
-// RENAME: ToolCallFormat
-pub struct CallFormat {
+pub struct ToolCallFormat {
     /// The format's name in verl and vLLM.
     pub name: &'static str,
     /// The text that opens a call. If it is empty, the call is the whole turn.
@@ -39,7 +37,7 @@ pub struct CallFormat {
     /// The text that closes a call. If it is empty, the call runs to the next opener or to the end of the turn.
     close: &'static str,
     /// Parses the text between the opener and the closer, given the tools' schemas.
-    parse_body: fn(&str, &[Value]) -> Result<Vec<Call>>,
+    parse_body: fn(&str, &[Value]) -> Result<Vec<ToolCall>>,
     /// The special tokens that belong to the format, which must be kept when a turn is decoded.
     markers: &'static [&'static str],
 }
@@ -50,38 +48,43 @@ const HARMONY: &[&str] = &["<|start|>", "<|channel|>", "<|constrain|>", "<|messa
 const LFM2: &[&str] = &["<|tool_call_start|>", "<|tool_call_end|>"];
 const OLMO3: &[&str] = &["<function_calls>", "</function_calls>"];
 
-pub static CALL_FORMATS: [CallFormat; 8] = [
-    CallFormat { name: "hermes", open: TAGS[0], close: TAGS[1], parse_body: from_json, markers: TAGS },
-    CallFormat { name: "qwen3_coder", open: TAGS[0], close: TAGS[1], parse_body: from_function_tags, markers: TAGS },
-    CallFormat { name: "glm", open: TAGS[0], close: TAGS[1], parse_body: from_key_tags, markers: TAGS },
-    CallFormat { name: "mistral", open: MISTRAL[0], close: "", parse_body: from_mistral, markers: MISTRAL },
-    CallFormat { name: "gpt-oss", open: "to=functions.", close: "", parse_body: from_harmony, markers: HARMONY },
-    CallFormat { name: "lfm2", open: LFM2[0], close: LFM2[1], parse_body: from_python, markers: LFM2 },
-    CallFormat { name: "olmo3", open: OLMO3[0], close: OLMO3[1], parse_body: from_python, markers: OLMO3 },
-    CallFormat { name: "llama3_json", open: "", close: "", parse_body: from_json, markers: &[] },
+pub static CALL_FORMATS: [ToolCallFormat; 8] = [
+    ToolCallFormat { name: "hermes", open: TAGS[0], close: TAGS[1], parse_body: from_json, markers: TAGS },
+    ToolCallFormat {
+        name: "qwen3_coder",
+        open: TAGS[0],
+        close: TAGS[1],
+        parse_body: from_function_tags,
+        markers: TAGS,
+    },
+    ToolCallFormat { name: "glm", open: TAGS[0], close: TAGS[1], parse_body: from_key_tags, markers: TAGS },
+    ToolCallFormat { name: "mistral", open: MISTRAL[0], close: "", parse_body: from_mistral, markers: MISTRAL },
+    ToolCallFormat { name: "gpt-oss", open: "to=functions.", close: "", parse_body: from_harmony, markers: HARMONY },
+    ToolCallFormat { name: "lfm2", open: LFM2[0], close: LFM2[1], parse_body: from_python, markers: LFM2 },
+    ToolCallFormat { name: "olmo3", open: OLMO3[0], close: OLMO3[1], parse_body: from_python, markers: OLMO3 },
+    ToolCallFormat { name: "llama3_json", open: "", close: "", parse_body: from_json, markers: &[] },
 ];
 
 /// An assistant's turn, split into content, reasoning and tool calls.
 #[derive(Clone, Debug, Default, PartialEq)]
-// RENAME: ParsedTurn
-pub struct Parsed {
+pub struct ParsedTurn {
     /// The turn's text without the calls that were parsed.
     pub content: String,
     /// The reasoning, if the format has a separate channel for it.
     pub reasoning: Option<String>,
     /// Each call, or the reason that it is malformed.
-    pub calls: Vec<Result<Call, String>>,
+    pub calls: Vec<Result<ToolCall, String>>,
 }
 
 /// A stretch of text that starts like a call, and the result of parsing it.
 struct Candidate {
     bytes: Range<usize>,
-    calls: Result<Vec<Call>>,
+    calls: Result<Vec<ToolCall>>,
     /// Whether the turn ends before the call is closed.
     is_unfinished: bool,
 }
 
-impl CallFormat {
+impl ToolCallFormat {
     pub fn named(name: &str) -> Option<&'static Self> {
         CALL_FORMATS.iter().find(|format| format.name == name)
     }
@@ -97,8 +100,8 @@ impl CallFormat {
 
     /// Parses a turn. If the turn `is_truncated` in the middle of a call, that call is treated as text rather than as
     /// an error.
-    pub fn parse(&self, text: &str, tools: &[Value], is_truncated: bool) -> Parsed {
-        let mut parsed = Parsed::default();
+    pub fn parse(&self, text: &str, tools: &[Value], is_truncated: bool) -> ParsedTurn {
+        let mut parsed = ParsedTurn::default();
         let mut copied = 0;
         for Candidate { bytes, calls, is_unfinished } in self.candidates_after_reasoning(text, tools) {
             parsed.content += &text[copied..if calls.is_ok() { bytes.start } else { bytes.end }];
@@ -176,21 +179,19 @@ impl CallFormat {
     }
 
     /// Returns the part of an unfinished turn that is certain to be content, whatever follows, and so can be streamed.
-    // RENAME: streamable_content
-    pub fn settled<'a>(&self, text: &'a str) -> Cow<'a, str> {
+    pub fn streamable_content<'a>(&self, text: &'a str) -> Cow<'a, str> {
         if self.has_channels() {
             let (_, content) = split_harmony_channels(text);
             return content.into();
         }
         let may_be_untagged_call =
             self.open.is_empty() && (text.trim_start().starts_with('{') || text.contains("<think>"));
-        if may_be_untagged_call { "".into() } else { before_any(text, self.open).trim_end().into() }
+        if may_be_untagged_call { "".into() } else { before_marker(text, self.open).trim_end().into() }
     }
 }
 
 /// Returns the text before `marker`. If the text only ends with a prefix of the marker, that prefix is removed.
-// RENAME: before_marker
-pub fn before_any<'a>(text: &'a str, marker: &str) -> &'a str {
+pub fn before_marker<'a>(text: &'a str, marker: &str) -> &'a str {
     if !marker.is_empty()
         && let Some(at) = text.find(marker)
     {
@@ -204,7 +205,7 @@ pub fn before_any<'a>(text: &'a str, marker: &str) -> &'a str {
     text
 }
 
-impl Call {
+impl ToolCall {
     /// Creates a call. `arguments` is JSON: an object, or a string that contains one.
     pub fn new(name: &str, arguments: &str) -> Result<Self> {
         let name = name.trim();

@@ -4,12 +4,12 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::Call;
+use super::ToolCall;
 
 const MAX_DEPTH: usize = 64;
 
 /// Parses one or more calls, which may be in a list or on separate lines.
-pub fn from_python(text: &str, _: &[Value]) -> Result<Vec<Call>> {
+pub fn from_python(text: &str, _: &[Value]) -> Result<Vec<ToolCall>> {
     let inside = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
     let mut parser = Parser(inside.unwrap_or(text));
     let mut calls = Vec::new();
@@ -55,7 +55,7 @@ impl<'a> Parser<'a> {
         Ok(items)
     }
 
-    fn call(&mut self) -> Result<Call> {
+    fn call(&mut self) -> Result<ToolCall> {
         let name = self.word();
         ensure!(self.consume("("), "it is not of the form NAME(KEY=VALUE, …)");
         let pairs = self.items(")", |parser| {
@@ -63,7 +63,7 @@ impl<'a> Parser<'a> {
             ensure!(!key.is_empty() && parser.consume("="), "an argument is not of the form KEY=VALUE");
             Ok((key, parser.literal(0)?))
         })?;
-        Call::from_pairs(name, &pairs)
+        ToolCall::from_pairs(name, &pairs)
     }
 
     /// Consumes a literal, and returns it as JSON text.

@@ -17,7 +17,7 @@ use serde_json::{Map, Value, json};
 use self::reasoning::ReasoningStyle;
 use crate::hub::names::DEFAULT_TEMPLATE;
 use crate::locate::expand_home;
-use crate::message::flattened;
+use crate::message::content_text;
 use crate::read::read_text;
 use crate::template::{GENERATION_END, GENERATION_START, Template};
 
@@ -56,8 +56,7 @@ impl<'a> TemplateInputs<'a> {
 }
 
 /// Rejects `chat_template_kwargs` that are not ordinary template variables, such as `messages` or `tools`.
-// RENAME: check_template_kwargs
-pub fn require_variables(args: &Map<String, Value>) -> Result<()> {
+pub fn check_template_kwargs(args: &Map<String, Value>) -> Result<()> {
     let reserved = ["chat_template", "tools", "add_generation_prompt", "continue_final_message"];
     match UNSUPPORTED_ARGS.into_iter().chain(reserved).find(|name| args.contains_key(*name)) {
         Some(name) => bail!("`{name}` is not a variable that can be set here; leave it out"),
@@ -237,7 +236,7 @@ impl ChatRenderer {
         is_prompt: bool,
     ) -> Result<String> {
         if !self.has_template() {
-            return Ok(messages.iter().map(|message| flattened(&message["content"])).collect::<Vec<_>>().join("\n"));
+            return Ok(messages.iter().map(|message| content_text(&message["content"])).collect::<Vec<_>>().join("\n"));
         }
         let ends_with_reply = messages.last().is_some_and(|last| last["role"] == "assistant");
         let continued_field = self.continued_field.as_deref().filter(|_| is_prompt && ends_with_reply);
@@ -325,7 +324,7 @@ fn flatten_unsupported_parts(messages: &mut [Value], render: &mut impl FnMut(Vec
     }
     for message in messages {
         if has_parts(message) && !supported.contains(&role_of(message)) {
-            message["content"] = flattened(&message["content"]).into();
+            message["content"] = content_text(&message["content"]).into();
         }
     }
 }
@@ -343,7 +342,7 @@ fn roles_supporting_parts(
         message["content"] = if message["content"].is_array() && tried.contains(&role) {
             json!([{"type": "text", "text": format!("{SENTINEL}{role}")}])
         } else {
-            flattened(&message["content"]).into()
+            content_text(&message["content"]).into()
         };
     }
     let text = render(probe).ok()?;

@@ -8,7 +8,7 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use crate::message::flattened;
+use crate::message::content_text;
 
 pub(crate) const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
 pub(crate) const OPEN_TAG: &str = "<think>";
@@ -47,7 +47,7 @@ impl ReasoningStyle {
     pub fn keep_last_reasoning(&self, messages: &mut [Value]) -> Result<()> {
         self.rename_fields(messages);
         let Some(last) = messages.iter_mut().rfind(|message| message["role"] == "assistant") else { return Ok(()) };
-        let mut content = flattened(&last["content"]);
+        let mut content = content_text(&last["content"]);
         if self.field.is_none()
             && let Some(reasoning) = take_reasoning(last)
         {

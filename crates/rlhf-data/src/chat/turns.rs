@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::coverage::Coverage;
 use super::reasoning::{self, restore_tags};
 use super::{ChatRenderer, SENTINEL, TemplateInputs};
-use crate::message::{LOSS_FLAGS, flattened};
+use crate::message::{LOSS_FLAGS, content_text};
 use crate::record::{common_prefix, preview};
 
 pub(crate) struct RenderedChat<'a> {
@@ -143,7 +143,7 @@ impl<'a> RenderedChat<'a> {
 
     fn kind(&self, at: usize, last_user_message: Option<usize>) -> TurnKind<'_> {
         let message = &self.messages[at];
-        let content = flattened(&message["content"]);
+        let content = content_text(&message["content"]);
         TurnKind {
             neighbours: [self.role(at - 1), self.role(at + 1)],
             has_calls: message["tool_calls"].is_array(),

@@ -12,7 +12,7 @@ use super::text::TextFile;
 use super::{DataFile, OnRecord, Origin};
 use crate::hub::names::extension;
 use crate::record::same_name;
-use crate::{Columns, limits};
+use crate::{ColumnOptions, limits};
 
 #[derive(Clone, Copy)]
 struct Delimiter {
@@ -40,7 +40,7 @@ struct Header {
     known_columns: usize,
 }
 
-pub(super) fn read(mut text: TextFile, source: DataFile, columns: &Columns, on_record: OnRecord) -> Result<()> {
+pub(super) fn read(mut text: TextFile, source: DataFile, columns: &ColumnOptions, on_record: OnRecord) -> Result<()> {
     let header = find_header(&text.start, &source.name, columns)?;
     let form =
         text.form(&format!("text separated by {}, with its header on line {}", header.delimiter.name, header.line));
@@ -65,7 +65,7 @@ pub(super) fn read(mut text: TextFile, source: DataFile, columns: &Columns, on_r
 }
 
 /// Finds the line and delimiter that give a prompt column and the most known columns. Any lines above it are a title.
-fn find_header(start: &[u8], name: &str, columns: &Columns) -> Result<Header> {
+fn find_header(start: &[u8], name: &str, columns: &ColumnOptions) -> Result<Header> {
     let mut delimiters = DELIMITERS;
     if extension(name) == "tsv" {
         // Ties go to the earlier delimiter.
@@ -101,7 +101,7 @@ fn find_header(start: &[u8], name: &str, columns: &Columns) -> Result<Header> {
 }
 
 impl Header {
-    fn parse(text: &str, line: usize, delimiter: Delimiter, columns: &Columns) -> Self {
+    fn parse(text: &str, line: usize, delimiter: Delimiter, columns: &ColumnOptions) -> Self {
         let cells: Vec<&str> = text.split(char::from(delimiter.byte)).collect();
         let is_spaced = cells.len() > 1 && cells[1..].iter().all(|cell| cell.starts_with(' '));
         let names: Vec<String> = cells.iter().map(|cell| cell.trim().trim_matches('"').trim().into()).collect();
@@ -116,7 +116,7 @@ impl Header {
     }
 
     /// Pairs a line's cells with the columns' names.
-    fn record(&self, mut cells: Vec<String>, columns: &Columns) -> Result<Map<String, Value>> {
+    fn record(&self, mut cells: Vec<String>, columns: &ColumnOptions) -> Result<Map<String, Value>> {
         let count = cells.len();
         let width = self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
         ensure!(
@@ -128,7 +128,7 @@ impl Header {
     }
 }
 
-fn cell_value(column: &str, cell: String, columns: &Columns) -> Value {
+fn cell_value(column: &str, cell: String, columns: &ColumnOptions) -> Value {
     // An empty cell is null, except that an empty response is valid: the model stopped immediately.
     if cell.is_empty() && !same_name(column, "response") && !same_name(column, "output") {
         return Value::Null;

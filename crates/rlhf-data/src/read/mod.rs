@@ -19,7 +19,7 @@ use crate::hub::names::extension;
 use crate::locate::{LocatedFile, locate};
 use crate::record::Record;
 pub use crate::row::origin::{DataFile, Origin};
-use crate::{Columns, Row, Shape, Split, builtin};
+use crate::{ColumnOptions, Row, RowKind, Split, builtin};
 
 /// A callback that receives each record of a file, with its origin.
 type OnRecord<'a> = &'a mut dyn FnMut(Origin, Map<String, Value>) -> Result<()>;
@@ -28,15 +28,18 @@ type OnRecord<'a> = &'a mut dyn FnMut(Origin, Map<String, Value>) -> Result<()>;
 pub fn for_each_row(
     name: &str,
     split: Split,
-    columns: &Columns,
+    columns: &ColumnOptions,
     on_row: &mut dyn FnMut(Row) -> Result<()>,
 ) -> Result<()> {
     for_each_record(name, split, columns, &mut |_, row| on_row(row))
 }
 
 /// Calls `on_row` for each row of the training split, and returns the columns that no row uses.
-// RENAME: scan_training_rows
-pub fn survey(name: &str, columns: &Columns, on_row: &mut dyn FnMut(Row) -> Result<()>) -> Result<Vec<String>> {
+pub fn scan_training_rows(
+    name: &str,
+    columns: &ColumnOptions,
+    on_row: &mut dyn FnMut(Row) -> Result<()>,
+) -> Result<Vec<String>> {
     let mut is_used: BTreeMap<String, bool> = BTreeMap::new();
     for_each_record(name, Split::Train, columns, &mut |record, row| {
         let contents = RowContents {
@@ -56,11 +59,11 @@ pub fn survey(name: &str, columns: &Columns, on_row: &mut dyn FnMut(Row) -> Resu
 fn for_each_record(
     name: &str,
     split: Split,
-    columns: &Columns,
+    columns: &ColumnOptions,
     on_row: &mut dyn FnMut(Record, Row) -> Result<()>,
 ) -> Result<()> {
     if name.starts_with(builtin::PREFIX) {
-        ensure!(columns.shape.is_none_or(|shape| shape == Shape::Prompts), "{name}: {}", Shape::Prompts.advice());
+        ensure!(columns.shape.is_none_or(|shape| shape == RowKind::Prompts), "{name}: {}", RowKind::Prompts.advice());
         let rows = builtin::rows(name).with_context(|| format!("there is no {name}, only {}", builtin::TASKS))?;
         let origin = Origin::new(DataFile { name: name.into(), form: "built in".into(), ..DataFile::default() });
         for (row, number) in rows.into_iter().zip(1..) {
@@ -82,7 +85,7 @@ fn for_each_record(
 }
 
 /// Reads all the training rows of a small dataset into memory.
-pub fn read_rows(name: &str, columns: &Columns) -> Result<Vec<Row>> {
+pub fn read_rows(name: &str, columns: &ColumnOptions) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     for_each_row(name, Split::Train, columns, &mut |row| {
         rows.push(row);
@@ -104,7 +107,7 @@ const UNSUPPORTED_FORMATS: [(&[u8], &str); 8] = [
 ];
 
 /// Reads one file. Its format is detected from its first bytes, or from its extension if those are ambiguous.
-fn read_file(LocatedFile { name, path }: &LocatedFile, columns: &Columns, on_record: OnRecord) -> Result<()> {
+fn read_file(LocatedFile { name, path }: &LocatedFile, columns: &ColumnOptions, on_record: OnRecord) -> Result<()> {
     let file = File::open(path).with_context(|| format!("cannot open the data file {name}"))?;
     let mut file = BufReader::new(file);
     let start = file.fill_buf().with_context(|| format!("cannot read {name}"))?;

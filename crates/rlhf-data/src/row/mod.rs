@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 use self::origin::Origin;
 pub use self::transcript::Transcript;
 use crate::chat::TemplateInputs;
-use crate::message::{Message, flattened};
+use crate::message::{Message, content_text};
 use crate::record::{EARLIER_SEQUENCES, TEMPLATE_ARGS};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -141,7 +141,7 @@ impl Row {
     pub fn to_json(&self) -> Map<String, Value> {
         let mut prompt = self.messages();
         for message in prompt.iter_mut().filter(|message| message["content"].is_array()) {
-            message["content"] = flattened(&message["content"]).into();
+            message["content"] = content_text(&message["content"]).into();
         }
         let reward_model =
             json!({"style": self.style.as_deref().unwrap_or("rule"), "ground_truth": self.truth_as_json()});

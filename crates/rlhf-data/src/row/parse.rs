@@ -10,17 +10,17 @@ use super::Row;
 use super::origin::Origin;
 use super::transcript::TranscriptReader;
 use super::values::{finite_number, list_column, log_prob, mask_flag, number_column, token_id};
-use crate::columns::Columns;
-use crate::message::{Message, ParsedMessage, drop_null_fields, flattened, parse_messages, parse_tools};
+use crate::columns::ColumnOptions;
+use crate::message::{Message, ParsedMessage, content_text, drop_null_fields, parse_messages, parse_tools};
 use crate::record::{
     ANSWER_COLUMNS, EARLIER_SEQUENCES, PROMPT_JSON, Record, TEMPLATE_ARGS, TRUTH_JSON, nan_to_null,
     parse_embedded_json, preview, reject_media, to_text,
 };
-use crate::row_kind::Shape;
+use crate::row_kind::RowKind;
 use crate::{chat, verl_dump};
 
 impl Row {
-    pub(crate) fn parse(fields: &Map<String, Value>, origin: Origin, columns: &Columns) -> Result<Self> {
+    pub(crate) fn parse(fields: &Map<String, Value>, origin: Origin, columns: &ColumnOptions) -> Result<Self> {
         let is_dump = verl_dump::is_dump(Record(fields), &columns.prompt)?;
         let converted;
         let record = if is_dump {
@@ -32,15 +32,19 @@ impl Row {
         reject_media(record)?;
         let mut row = Self::from_common_columns(record, origin, columns)?;
 
-        let found = if is_dump { Shape::Prompts } else { Shape::of(record)? };
+        let found = if is_dump { RowKind::Prompts } else { RowKind::of(record)? };
         let has_prompt = row.prompt_ids.is_some() || columns.prompt_column(record)?.is_some();
         let is_trajectory = has_prompt && (record.has("response")? || record.has("response_ids")?);
         match (columns.shape, found) {
-            (_, Shape::Demonstrations) if columns.takes_demonstrations && !has_prompt && !columns.ignores_responses => {
+            (_, RowKind::Demonstrations)
+                if columns.takes_demonstrations && !has_prompt && !columns.ignores_responses =>
+            {
                 row.read_demonstration_or_prompt(record, columns)?
             }
-            (Some(Shape::Prompts), _) | (None, Shape::Prompts) => row.read_as_prompt(record, columns)?,
-            (Some(Shape::Demonstrations), Shape::Prompts) if is_trajectory => row.read_as_prompt(record, columns)?,
+            (Some(RowKind::Prompts), _) | (None, RowKind::Prompts) => row.read_as_prompt(record, columns)?,
+            (Some(RowKind::Demonstrations), RowKind::Prompts) if is_trajectory => {
+                row.read_as_prompt(record, columns)?
+            }
             (Some(wanted), _) if wanted != found => bail!("{}; it has {}", found.advice(), record.column_list()),
             // The row is valid for `rlhf train`, which ignores the other columns, so errors in them do not count.
             (None, _) if has_prompt && row.read_as_prompt(record, columns).is_ok() => {
@@ -52,14 +56,14 @@ impl Row {
     }
 
     /// Reads the columns that every kind of row may have.
-    fn from_common_columns(record: Record, origin: Origin, columns: &Columns) -> Result<Self> {
+    fn from_common_columns(record: Record, origin: Origin, columns: &ColumnOptions) -> Result<Self> {
         let is_padded = origin.source.is_padded;
         let text_column = |name: &str| anyhow::Ok(record.get(name)?.map(to_text));
         let row = Self {
             origin,
             data_source: record.at_path(&columns.data_source)?.filter(|name| !name.is_null()).as_ref().map(to_text),
             template_args: template_args(record, is_padded).with_context(|| format!("`{TEMPLATE_ARGS}`"))?,
-            is_undesirable: columns.shape != Some(Shape::Prompts) && is_undesirable(record)?,
+            is_undesirable: columns.shape != Some(RowKind::Prompts) && is_undesirable(record)?,
             tools: record.get("tools")?.map(|tools| parse_tools(tools, is_padded)).transpose().context("`tools`")?,
             templated_prompt: text_column("templated_prompt")?,
             ability: text_column("ability")?,
@@ -77,7 +81,7 @@ impl Row {
         TranscriptReader { record, prompt_column, is_padded: self.origin.source.is_padded }
     }
 
-    fn read_as_prompt(&mut self, record: Record, columns: &Columns) -> Result<()> {
+    fn read_as_prompt(&mut self, record: Record, columns: &ColumnOptions) -> Result<()> {
         self.read_prompt(record, columns)?;
         self.read_ground_truth(record, columns)?;
         let is_trajectory = record.has_any(&["response_ids", "reward", "uid", "rollout_log_probs"])?;
@@ -88,18 +92,18 @@ impl Row {
     }
 
     /// Reads a demonstration. A chat that does not end with the assistant's turn is read as a prompt instead.
-    fn read_demonstration_or_prompt(&mut self, record: Record, columns: &Columns) -> Result<()> {
+    fn read_demonstration_or_prompt(&mut self, record: Record, columns: &ColumnOptions) -> Result<()> {
         if let Some(chat) = self.reader(record, None).conversation()?
             && awaits_response(&chat)
         {
             return self.read_as_prompt(record, columns);
         }
-        self.read_transcripts(record, columns, Shape::Demonstrations)
+        self.read_transcripts(record, columns, RowKind::Demonstrations)
     }
 
-    fn read_transcripts(&mut self, record: Record, columns: &Columns, kind: Shape) -> Result<()> {
+    fn read_transcripts(&mut self, record: Record, columns: &ColumnOptions, kind: RowKind) -> Result<()> {
         let reader = self.reader(record, columns.prompt_column(record)?);
-        if kind == Shape::Demonstrations {
+        if kind == RowKind::Demonstrations {
             self.transcripts = vec![reader.demonstration()?];
         } else {
             self.margin = number_column(record, "margin")?;
@@ -108,7 +112,7 @@ impl Row {
         Ok(())
     }
 
-    fn read_prompt(&mut self, record: Record, columns: &Columns) -> Result<()> {
+    fn read_prompt(&mut self, record: Record, columns: &ColumnOptions) -> Result<()> {
         let column = columns.prompt_column(record)?;
         let reader = self.reader(record, column);
         let value = match column {
@@ -132,7 +136,7 @@ impl Row {
         let adds_system_prompt = opening.len() > 1;
         if adds_system_prompt && self.templated_prompt.is_none() {
             let template_json = opening.swap_remove(0);
-            let message = Message::new("system", flattened(&template_json["content"]));
+            let message = Message::new("system", content_text(&template_json["content"]));
             messages.insert(0, ParsedMessage { message, template_json });
         }
         // A stored trajectory also has its full messages. They are used unless `prompt` has been edited since.
@@ -158,7 +162,7 @@ impl Row {
         reader: &TranscriptReader,
         column: &str,
         value: &Value,
-        columns: &Columns,
+        columns: &ColumnOptions,
     ) -> Result<Vec<ParsedMessage>> {
         let messages = parse_messages(value, reader.is_padded).with_context(|| format!("`{column}`"))?;
         self.is_bare_prompt = !value.is_array() && messages[0].message.content == to_text(value);
@@ -170,7 +174,7 @@ impl Row {
         Ok(messages)
     }
 
-    fn read_ground_truth(&mut self, record: Record, columns: &Columns) -> Result<()> {
+    fn read_ground_truth(&mut self, record: Record, columns: &ColumnOptions) -> Result<()> {
         let reward_model =
             record.get("reward_model")?.map(parse_embedded_json).transpose().context("`reward_model`")?;
         let reward_model_field = |name: &str| match reward_model.as_deref() {
@@ -228,7 +232,7 @@ impl Row {
             list_column(record, "rollout_log_probs", "a log-probability: finite, and at most 0", log_prob)?;
         self.reward = number_column(record, "reward")?;
         let parse_sequence = |item: &Value| {
-            let row = Self::parse(item.as_object()?, self.origin.clone(), &Columns::default()).ok()?;
+            let row = Self::parse(item.as_object()?, self.origin.clone(), &ColumnOptions::default()).ok()?;
             (row.has_response() && row.earlier.is_empty()).then_some(row)
         };
         self.earlier =
@@ -246,9 +250,9 @@ fn awaits_response(chat: &[Value]) -> bool {
 }
 
 /// Builds the prompt of a row without a prompt column, from a chat or an instruction that has no response yet.
-fn prompt_from_other_columns(reader: &TranscriptReader, columns: &Columns) -> Result<Vec<Value>> {
-    let kind = Shape::of(reader.record)?;
-    let uses_default_column = columns.prompt == Columns::default().prompt;
+fn prompt_from_other_columns(reader: &TranscriptReader, columns: &ColumnOptions) -> Result<Vec<Value>> {
+    let kind = RowKind::of(reader.record)?;
+    let uses_default_column = columns.prompt == ColumnOptions::default().prompt;
     if uses_default_column && let Some(mut messages) = reader.conversation()? {
         if columns.ignores_responses {
             messages.pop_if(|last| last["role"] == "assistant");
@@ -257,7 +261,7 @@ fn prompt_from_other_columns(reader: &TranscriptReader, columns: &Columns) -> Re
             return Ok(messages);
         }
     }
-    let has_response = kind == Shape::Pairs || reader.record.has_any(&["output", "completion", "response"])?;
+    let has_response = kind == RowKind::Pairs || reader.record.has_any(&["output", "completion", "response"])?;
     if uses_default_column
         && (columns.ignores_responses || !has_response)
         && let Some(messages) = reader.alpaca_prompt()?
@@ -268,7 +272,7 @@ fn prompt_from_other_columns(reader: &TranscriptReader, columns: &Columns) -> Re
         "there is no `{}` column, only {}; each row must be one prompt, and data.prompt_key names its column{}",
         columns.prompt,
         reader.record.column_list(),
-        if kind == Shape::Prompts { String::new() } else { format!(". As they are, {}", kind.advice()) }
+        if kind == RowKind::Prompts { String::new() } else { format!(". As they are, {}", kind.advice()) }
     )
 }
 
@@ -279,7 +283,7 @@ fn template_args(record: Record, is_padded: bool) -> Result<Option<Map<String, V
         args = drop_null_fields(args);
     }
     let Value::Object(args) = args else { bail!("it is {}, not an object", preview(given)) };
-    chat::require_variables(&args)?;
+    chat::check_template_kwargs(&args)?;
     Ok((!args.is_empty()).then_some(args))
 }
 

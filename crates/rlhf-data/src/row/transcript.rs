@@ -167,7 +167,7 @@ impl TranscriptReader<'_> {
         let Some(system) = self.system_prompt()? else { return Ok(messages) };
         match messages.first().filter(|first| first["role"] == "system") {
             Some(existing) => ensure!(
-                message::flattened(&existing["content"]).contains(system.trim()),
+                message::content_text(&existing["content"]).contains(system.trim()),
                 "it has one system prompt in a column, and another among its messages; keep one"
             ),
             None => messages.insert(0, template_message("system", system)),

@@ -15,8 +15,7 @@ pub struct ClassifierInput {
 
 impl Tokenizer {
     /// Makes all later encodings truncate from the left to `max_length` tokens, including special tokens.
-    // RENAME: set_left_truncation
-    pub fn cut_to(&mut self, max_length: usize) -> Result<()> {
+    pub fn set_left_truncation(&mut self, max_length: usize) -> Result<()> {
         let params =
             TruncationParams { max_length, direction: TruncationDirection::Left, ..TruncationParams::default() };
         self.inner.with_truncation(Some(params)).map_err(Error::msg)?;

@@ -5,15 +5,15 @@ use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
 use super::Tokenizer;
-use crate::calls::{CALL_FORMATS, Call, CallFormat};
+use crate::calls::{CALL_FORMATS, ToolCall, ToolCallFormat};
 use crate::chat::{SENTINEL, TemplateInputs};
 
 /// Mistral's templates require call ids of nine letters or digits.
 const PLACEHOLDER_CALL_ID: &str = "call00000";
 
-fn probe_call(name: &str, arguments: Value) -> Call {
+fn probe_call(name: &str, arguments: Value) -> ToolCall {
     let arguments_json = arguments.to_string();
-    Call { name: name.into(), arguments: serde_json::from_value(arguments).unwrap_or_default(), arguments_json }
+    ToolCall { name: name.into(), arguments: serde_json::from_value(arguments).unwrap_or_default(), arguments_json }
 }
 
 /// Builds a placeholder call for each tool result at the start of `added`, with the sentinel as its argument.
@@ -30,7 +30,7 @@ fn placeholder_calls(reply: &Value, added: &[Value]) -> Vec<Value> {
 
 impl Tokenizer {
     /// Detects the format in which the template writes tool calls. Returns `None` if the template omits them.
-    pub fn call_format(&self) -> Result<Option<&'static CallFormat>> {
+    pub fn call_format(&self) -> Result<Option<&'static ToolCallFormat>> {
         let properties =
             json!({"text": {"type": "string", "description": "A"}, "n": {"type": "integer", "description": "B"}});
         let parameters = json!({"type": "object", "properties": properties, "required": ["text", "n"]});
@@ -50,8 +50,9 @@ impl Tokenizer {
         // The end-of-turn token follows the call, and a call ends with `>`, `}` or `]`, so each such prefix is tried.
         let turns =
             || whole[sentinel_at..].match_indices(['>', '}', ']']).map(|(at, _)| &whole[start..=sentinel_at + at]);
-        let parses_call =
-            |format: &&CallFormat| turns().any(|turn| format.parse(turn, &tools, false).calls == [Ok(call.clone())]);
+        let parses_call = |format: &&ToolCallFormat| {
+            turns().any(|turn| format.parse(turn, &tools, false).calls == [Ok(call.clone())])
+        };
         match CALL_FORMATS.iter().find(parses_call) {
             None => bail!("it writes a call as {:?}, a format that rlhf cannot read", &whole[start..]),
             found => Ok(found),
@@ -63,8 +64,7 @@ impl Tokenizer {
     ///
     /// The tokens come from rendering a placeholder chat, because a template may rewrite the real chat's earlier turns.
     /// Messages far longer than `limit` tokens are not tokenized in full.
-    // RENAME: tokens_between_turns
-    pub fn seam(
+    pub fn tokens_between_turns(
         &self,
         reply: &Value,
         has_ended: bool,
@@ -117,7 +117,7 @@ impl Tokenizer {
 
         let placeholder = json!({"role": "assistant", "content": SENTINEL});
         let ids = encode_after_sentinels(placeholder, 1)?.context("it leaves out the assistant's turn")?;
-        let is_visible = |&id: &u32| self.decode_all(&[id]).is_ok_and(|text| !text.trim().is_empty());
+        let is_visible = |&id: &u32| self.decode_with_special_tokens(&[id]).is_ok_and(|text| !text.trim().is_empty());
         // If the model generated its own end token, the template's is skipped, with any white space before it.
         if has_ended
             && let Some(at) = ids.iter().position(is_visible)

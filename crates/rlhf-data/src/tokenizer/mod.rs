@@ -21,7 +21,7 @@ use serde_json::{Map, Value};
 pub use self::classifier::ClassifierInput;
 use self::files::TokenizerFiles;
 pub use self::load::reads_clock;
-pub use self::rows::{Encoded, Prompt};
+pub use self::rows::{EncodedPrompt, EncodedTranscript};
 pub use self::stream::TextStream;
 use self::windows::without_middle;
 use crate::chat::ChatRenderer;
@@ -89,8 +89,7 @@ impl Tokenizer {
     }
 
     /// Sets the time that the chat template sees. By default it is the time at which the template was loaded.
-    // RENAME: pin_template_time
-    pub fn set_clock(&mut self, now: NaiveDateTime) {
+    pub fn pin_template_time(&mut self, now: NaiveDateTime) {
         self.chat.pin_time(now);
     }
 
@@ -101,8 +100,7 @@ impl Tokenizer {
     }
 
     /// Fails if `model`'s embedding, which has `vocab_size` rows, is too small for this tokenizer.
-    // RENAME: require_fits_embedding
-    pub fn require_room(&self, vocab_size: usize, model: &str) -> Result<()> {
+    pub fn require_fits_embedding(&self, vocab_size: usize, model: &str) -> Result<()> {
         ensure!(
             self.size <= vocab_size,
             "the tokenizer of {model} has {} tokens, more than the {vocab_size} rows of its embedding \
@@ -145,8 +143,7 @@ impl Tokenizer {
     }
 
     /// Decodes ids, including special tokens.
-    // RENAME: decode_with_special_tokens
-    pub fn decode_all(&self, ids: &[u32]) -> Result<String> {
+    pub fn decode_with_special_tokens(&self, ids: &[u32]) -> Result<String> {
         self.inner.decode(ids, false).map_err(Error::msg)
     }
 

@@ -16,8 +16,7 @@ use crate::record::common_prefix;
 use crate::row::{Row, Transcript};
 
 /// A row's prompt as token ids.
-// RENAME: EncodedPrompt
-pub struct Prompt {
+pub struct EncodedPrompt {
     pub ids: Vec<u32>,
     /// Whether the prompt was so far over the limit that its middle was dropped. Enough of each end remains to truncate
     /// it to the limit from either side.
@@ -27,8 +26,7 @@ pub struct Prompt {
 }
 
 /// A transcript as token ids.
-// RENAME: EncodedTranscript
-pub struct Encoded {
+pub struct EncodedTranscript {
     pub ids: Vec<u32>,
     /// `[tokens]`: whether each token is trained on. The first never is, because nothing predicts it.
     pub mask: Vec<bool>,
@@ -85,9 +83,9 @@ impl Tokenizer {
 
     /// Encodes a row's prompt. The caller will keep at most `limit` tokens, so a far longer prompt is not tokenized in
     /// full.
-    pub fn encode_prompt(&self, row: &Row, limit: usize) -> Result<Prompt> {
+    pub fn encode_prompt(&self, row: &Row, limit: usize) -> Result<EncodedPrompt> {
         if let Some(ids) = &row.prompt_ids {
-            return Ok(Prompt { ids: ids.clone(), is_shortened: false, lacks_special_tokens: false });
+            return Ok(EncodedPrompt { ids: ids.clone(), is_shortened: false, lacks_special_tokens: false });
         }
         let rendered = self.render_prompt(row).and_then(|text| self.encode_prompt_text(&text, limit));
         let Some(dumped_text) = &row.templated_prompt else { return rendered };
@@ -97,19 +95,24 @@ impl Tokenizer {
         {
             return Ok(prompt);
         }
-        Ok(Prompt { lacks_special_tokens: true, ..self.encode_prompt_text(dumped_text, limit)? })
+        Ok(EncodedPrompt { lacks_special_tokens: true, ..self.encode_prompt_text(dumped_text, limit)? })
     }
 
-    fn encode_prompt_text(&self, text: &str, limit: usize) -> Result<Prompt> {
+    fn encode_prompt_text(&self, text: &str, limit: usize) -> Result<EncodedPrompt> {
         let shortened = without_middle(self, text, limit)?;
         // A template writes the start token itself. Without a template, the tokenizer adds it.
         let ids = self.encode_with(shortened.as_deref().unwrap_or(text), !self.has_template())?;
-        Ok(Prompt { ids, is_shortened: shortened.is_some(), lacks_special_tokens: false })
+        Ok(EncodedPrompt { ids, is_shortened: shortened.is_some(), lacks_special_tokens: false })
     }
 
     /// Encodes a transcript as one text. A token is trained on if it overlaps a trained span. A text that is far longer
     /// than `limit` tokens loses its middle, but keeps more than `limit` tokens at each end.
-    pub fn encode_transcript(&self, transcript: &Transcript, inputs: TemplateInputs, limit: usize) -> Result<Encoded> {
+    pub fn encode_transcript(
+        &self,
+        transcript: &Transcript,
+        inputs: TemplateInputs,
+        limit: usize,
+    ) -> Result<EncodedTranscript> {
         let RenderedTranscript { text, trained, is_raw, drops_reasoning } =
             self.render_transcript(transcript, inputs)?;
         let shortened = without_middle(self, &text, limit)?;
@@ -138,7 +141,7 @@ impl Tokenizer {
             mask.truncate(ids.len() - 1);
             mask.push(!mask.is_empty());
         }
-        Ok(Encoded { ids, mask, drops_reasoning })
+        Ok(EncodedTranscript { ids, mask, drops_reasoning })
     }
 
     fn render_transcript(&self, transcript: &Transcript, inputs: TemplateInputs) -> Result<RenderedTranscript> {

@@ -28,10 +28,10 @@ impl Tokenizer {
     /// Returns the text that `ids` add after the tokens `before`. The context matters because some decoders drop the
     /// leading space of the first token.
     pub fn decode_after(&self, before: &[u32], ids: &[u32]) -> Result<String> {
-        let whole = self.decode_all(&[before, ids].concat())?;
-        match whole.strip_prefix(&self.decode_all(before)?) {
+        let whole = self.decode_with_special_tokens(&[before, ids].concat())?;
+        match whole.strip_prefix(&self.decode_with_special_tokens(before)?) {
             Some(added) => Ok(added.into()),
-            None => self.decode_all(ids),
+            None => self.decode_with_special_tokens(ids),
         }
     }
 }

@@ -14,7 +14,7 @@ use candle_core::Device;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use self::transfer::Transfer;
+pub use self::transfer::PendingCollective;
 use crate::mpi::{Buffers, Collective, Communicator, Request};
 
 /// The most bytes that one MPI call may carry. MPI's counts are `int`s, so a larger message is sent in rounds.
@@ -30,15 +30,14 @@ const MIN_ITEMS_PER_ROUND: usize = 32;
 
 /// A set of ranks that run collectives together. The default group contains only this process.
 #[derive(Clone, Copy, Default)]
-// RENAME: ProcessGroup
-pub struct Group {
+pub struct ProcessGroup {
     /// The group's MPI communicator, or `None` in a group of one rank.
     pub(crate) mpi: Option<Communicator>,
     #[cfg(feature = "cuda")]
     nccl: Option<&'static nccl::NcclCommunicator>,
 }
 
-impl Group {
+impl ProcessGroup {
     pub(crate) fn new(mpi: Option<Communicator>) -> Self {
         Self {
             mpi,
@@ -81,15 +80,13 @@ impl Group {
     }
 
     /// Returns this group, set up for collectives on tensors on `device`. Each rank passes its own device.
-    // RENAME: with_device
-    pub fn on(self, device: &Device) -> Result<Self> {
-        if self.size() > 1 { self.connect(device) } else { Ok(self) }
+    pub fn with_device(self, device: &Device) -> Result<Self> {
+        if self.size() > 1 { self.connect_nccl(device) } else { Ok(self) }
     }
 
     /// Like [`with_device`](Self::with_device), but starts NCCL even for one rank, so that a node with one GPU can test
     /// it.
-    // RENAME: connect_nccl
-    pub fn connect(self, device: &Device) -> Result<Self> {
+    pub fn connect_nccl(self, device: &Device) -> Result<Self> {
         match device {
             #[cfg(feature = "cuda")]
             Device::Cuda(gpu) => Ok(Self { nccl: Some(nccl::connect(self, gpu)?), ..self }),
@@ -150,15 +147,14 @@ impl Group {
     }
 
     /// Returns every rank's `value`, in rank order.
-    // RENAME: all_gather_object
-    pub fn exchange<T: Serialize + DeserializeOwned>(self, value: T) -> Result<Vec<T>> {
+    pub fn all_gather_object<T: Serialize + DeserializeOwned>(self, value: T) -> Result<Vec<T>> {
         if self.size() == 1 {
             return Ok(vec![value]);
         }
         let mut bytes = Vec::new();
         ciborium::into_writer(&value, &mut bytes)?;
         drop(value);
-        let padded_len = self.max(bytes.len())?;
+        let padded_len = self.all_reduce_max(bytes.len())?;
         bytes.resize(padded_len, 0);
         let gathered = self.start(Collective::AllGather, bytes)?.wait()?;
         gathered.chunks(padded_len).map(|bytes| Ok(ciborium::from_reader(bytes)?)).collect()
@@ -167,18 +163,17 @@ impl Group {
     /// Returns every rank's `items`, concatenated in rank order. Ranks may have different numbers of items.
     ///
     /// The items are sent in several rounds, so that their serialized form needs little extra memory.
-    // RENAME: all_gather_items
-    pub fn pool<T: Serialize + DeserializeOwned>(self, items: Vec<T>) -> Result<Vec<T>> {
+    pub fn all_gather_items<T: Serialize + DeserializeOwned>(self, items: Vec<T>) -> Result<Vec<T>> {
         if self.size() == 1 {
             return Ok(items);
         }
-        let max_items = self.max(items.len())?;
+        let max_items = self.all_reduce_max(items.len())?;
         let items_per_round = max_items.div_ceil(MAX_GATHER_ROUNDS).max(MIN_ITEMS_PER_ROUND.div_ceil(self.size()));
         let mut items = items.into_iter();
         let mut by_rank: Vec<Vec<T>> = (0..self.size()).map(|_| Vec::new()).collect();
         for _ in 0..max_items.div_ceil(items_per_round) {
             let sent: Vec<T> = items.by_ref().take(items_per_round).collect();
-            for (gathered, received) in by_rank.iter_mut().zip(self.exchange(sent)?) {
+            for (gathered, received) in by_rank.iter_mut().zip(self.all_gather_object(sent)?) {
                 gathered.extend(received);
             }
         }
@@ -186,33 +181,29 @@ impl Group {
     }
 
     /// Returns every rank's `counts`, concatenated in rank order. All ranks must pass the same number of them.
-    // RENAME: all_gather_counts
-    pub fn counts(self, counts: Vec<usize>) -> Result<Vec<usize>> {
+    pub fn all_gather_counts(self, counts: Vec<usize>) -> Result<Vec<usize>> {
         self.start(Collective::AllGather, counts)?.wait()
     }
 
-    // RENAME: all_reduce_max
-    pub fn max(self, value: usize) -> Result<usize> {
-        Ok(self.counts(vec![value])?.into_iter().max().unwrap_or(value))
+    pub fn all_reduce_max(self, value: usize) -> Result<usize> {
+        Ok(self.all_gather_counts(vec![value])?.into_iter().max().unwrap_or(value))
     }
 
-    // RENAME: all_reduce_min
-    pub fn min(self, value: usize) -> Result<usize> {
-        Ok(self.counts(vec![value])?.into_iter().min().unwrap_or(value))
+    pub fn all_reduce_min(self, value: usize) -> Result<usize> {
+        Ok(self.all_gather_counts(vec![value])?.into_iter().min().unwrap_or(value))
     }
 
     pub fn barrier(self) -> Result<()> {
-        self.max(0).map(drop)
+        self.all_reduce_max(0).map(drop)
     }
 
     /// Runs `work` on rank 0 only, and broadcasts its result or its error to every rank.
-    // RENAME: broadcast_from_leader
-    pub fn lead<T: Serialize + DeserializeOwned>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn broadcast_from_leader<T: Serialize + DeserializeOwned>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         if self.size() == 1 {
             return work();
         }
         let outcome = self.is_leader().then(|| work().map_err(|error| format!("{error:#}")));
-        let leader_outcome = self.exchange(outcome)?.swap_remove(0).context("rank 0 sent no result")?;
+        let leader_outcome = self.all_gather_object(outcome)?.swap_remove(0).context("rank 0 sent no result")?;
         leader_outcome.map_err(|error| anyhow!(error))
     }
 }

@@ -17,7 +17,7 @@ use candle_core::cuda::cudarc::nccl::result::{self as nccl, NcclError};
 use candle_core::cuda::cudarc::nccl::sys::{self, ncclDataType_t as NcclType, ncclRedOp_t::ncclSum};
 use candle_core::{CudaDevice, Storage, Tensor};
 
-use super::{Group, consecutive_spans};
+use super::{ProcessGroup, consecutive_spans};
 use crate::mpi::Collective;
 use crate::watchdog;
 
@@ -39,8 +39,8 @@ fn nccl_error(error: NcclError) -> anyhow::Error {
 }
 
 /// Returns the NCCL communicator of `group`, and creates it on first use. Every rank of the group must call this.
-pub(crate) fn connect(group: Group, device: &CudaDevice) -> Result<&'static NcclCommunicator> {
-    let ranks = group.exchange(group.mpi.map_or(0, |all| all.world_rank))?;
+pub(crate) fn connect(group: ProcessGroup, device: &CudaDevice) -> Result<&'static NcclCommunicator> {
+    let ranks = group.all_gather_object(group.mpi.map_or(0, |all| all.world_rank))?;
     let mut communicators = COMMUNICATORS.lock().unwrap_or_else(PoisonError::into_inner);
     let context = device.cuda_stream().context().clone();
     if let Some(comm) = communicators.get(&ranks) {
@@ -52,7 +52,8 @@ pub(crate) fn connect(group: Group, device: &CudaDevice) -> Result<&'static Nccl
         None => context.new_stream()?,
     };
     context.bind_to_thread()?;
-    let id: Vec<c_char> = group.lead(|| Ok(nccl::get_uniqueid().map_err(nccl_error)?.internal.into()))?;
+    let id: Vec<c_char> =
+        group.broadcast_from_leader(|| Ok(nccl::get_uniqueid().map_err(nccl_error)?.internal.into()))?;
     let id = sys::ncclUniqueId { internal: id[..].try_into()? };
     let mut handle = std::ptr::null_mut();
     // SAFETY: the call writes one handle, and the device's context is bound to this thread.
@@ -128,7 +129,7 @@ fn raw_buffer(tensor: &Tensor) -> Result<(*mut c_void, NcclType)> {
     Ok((address as _, dtype))
 }
 
-fn communicator_of(group: Group) -> Result<&'static NcclCommunicator> {
+fn communicator_of(group: ProcessGroup) -> Result<&'static NcclCommunicator> {
     group.nccl.context("the process group has no NCCL communicator")
 }
 
@@ -137,7 +138,7 @@ fn size_in_bytes(tensor: &Tensor) -> usize {
 }
 
 /// Starts a collective on the communication stream, where it overlaps with computation.
-pub(crate) fn start(group: Group, collective: Collective, sent: Tensor) -> Result<NcclRequest> {
+pub(crate) fn start(group: ProcessGroup, collective: Collective, sent: Tensor) -> Result<NcclRequest> {
     let comm = communicator_of(group)?;
     let compute = sent.device().as_cuda_device()?.cuda_stream();
     let [sent_blocks, received_blocks] = collective.block_counts(group.size());
@@ -154,7 +155,7 @@ pub(crate) fn start(group: Group, collective: Collective, sent: Tensor) -> Resul
 }
 
 /// Runs collectives on the compute stream, as one NCCL operation. Each message is `[sent, received]`.
-pub(crate) fn run(group: Group, collective: Collective, messages: &[[&Tensor; 2]]) -> Result<()> {
+pub(crate) fn run(group: ProcessGroup, collective: Collective, messages: &[[&Tensor; 2]]) -> Result<()> {
     let stream = compute_stream_after_collectives(group, messages[0][0])?;
     let launch_all = || {
         for [sent, received] in messages {
@@ -181,7 +182,7 @@ impl SplitTensor<'_> {
 }
 
 /// Runs an all-to-all with uneven splits on the compute stream.
-pub(crate) fn all_to_all(group: Group, sent: SplitTensor, received: SplitTensor) -> Result<()> {
+pub(crate) fn all_to_all(group: ProcessGroup, sent: SplitTensor, received: SplitTensor) -> Result<()> {
     let stream = compute_stream_after_collectives(group, sent.tensor)?;
     // SAFETY: this is the compute stream, which orders every use of the tensors.
     let launch = || unsafe { launch_all_to_all(group, sent, received, &stream) };
@@ -189,7 +190,7 @@ pub(crate) fn all_to_all(group: Group, sent: SplitTensor, received: SplitTensor)
 }
 
 pub(crate) fn watch_graph(
-    group: Group,
+    group: ProcessGroup,
     device: &CudaDevice,
     collectives: &str,
     launch: impl FnOnce() -> Result<()>,
@@ -199,7 +200,7 @@ pub(crate) fn watch_graph(
 
 /// Returns the compute stream, after making it wait for the collectives in flight. None is in flight while a CUDA graph
 /// is captured or replayed.
-fn compute_stream_after_collectives(group: Group, tensor: &Tensor) -> Result<Arc<CudaStream>> {
+fn compute_stream_after_collectives(group: ProcessGroup, tensor: &Tensor) -> Result<Arc<CudaStream>> {
     let compute = tensor.device().as_cuda_device()?.cuda_stream();
     if !is_capturing(&compute)? {
         compute.wait(&communicator_of(group)?.stream.record_event(None)?)?;
@@ -212,7 +213,7 @@ fn compute_stream_after_collectives(group: Group, tensor: &Tensor) -> Result<Arc
 /// # Safety
 /// Both tensors must be ready when `stream` reaches the collective, and must not be used or freed until it finishes.
 unsafe fn launch(
-    group: Group,
+    group: ProcessGroup,
     collective: Collective,
     sent: &Tensor,
     received: &Tensor,
@@ -247,7 +248,12 @@ unsafe fn launch(
 ///
 /// # Safety
 /// The requirements are those of [`launch`].
-unsafe fn launch_all_to_all(group: Group, sent: SplitTensor, received: SplitTensor, stream: &CudaStream) -> Result<()> {
+unsafe fn launch_all_to_all(
+    group: ProcessGroup,
+    sent: SplitTensor,
+    received: SplitTensor,
+    stream: &CudaStream,
+) -> Result<()> {
     ensure!(sent.is_in_bounds() && received.is_in_bounds(), "a message is not within its tensor");
     let (sent_address, _) = raw_buffer(sent.tensor)?;
     let (received_address, _) = raw_buffer(received.tensor)?;

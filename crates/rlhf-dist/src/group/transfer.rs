@@ -8,12 +8,12 @@ use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use safetensors::View;
 
-use super::{Group, consecutive_spans};
+use super::{ProcessGroup, consecutive_spans};
 use crate::mpi::{Collective, Request};
 
-impl Group {
+impl ProcessGroup {
     /// Starts summing `values` over all ranks.
-    pub fn all_reduce(self, values: &Tensor) -> Result<Transfer> {
+    pub fn all_reduce(self, values: &Tensor) -> Result<PendingCollective> {
         match values.dtype() {
             DType::BF16 if self.uses_mpi(values) => self.all_reduce_in_rank_order(values),
             _ => self.start_on_tensor(Collective::AllReduce, values),
@@ -22,7 +22,7 @@ impl Group {
 
     /// Starts a reduce-scatter. `values` has one equal block for each rank, and rank `r` receives the sum of every
     /// rank's block `r`.
-    pub fn reduce_scatter(self, values: &Tensor) -> Result<Transfer> {
+    pub fn reduce_scatter(self, values: &Tensor) -> Result<PendingCollective> {
         if self.uses_mpi(values) {
             self.reduce_in_rank_order(values, None)
         } else {
@@ -31,19 +31,18 @@ impl Group {
     }
 
     /// Starts concatenating every rank's `block`, in rank order. All blocks must have the same length.
-    pub fn all_gather(self, block: &Tensor) -> Result<Transfer> {
+    pub fn all_gather(self, block: &Tensor) -> Result<PendingCollective> {
         self.start_on_tensor(Collective::AllGather, block)
     }
 
     /// Starts an all-to-all. `values` has one equal block for each rank, and rank `r` receives every rank's block `r`,
     /// in rank order.
-    pub fn all_to_all(self, values: &Tensor) -> Result<Transfer> {
+    pub fn all_to_all(self, values: &Tensor) -> Result<PendingCollective> {
         self.start_on_tensor(Collective::AllToAll, values)
     }
 
     /// Replaces the contiguous tensor `x` with its sum over all ranks. A CUDA graph can capture this.
-    // RENAME: all_reduce_in_place
-    pub fn sum_in_place(self, x: &Tensor) -> Result<()> {
+    pub fn all_reduce_in_place(self, x: &Tensor) -> Result<()> {
         match x.device() {
             _ if self.size() == 1 => Ok(()),
             #[cfg(feature = "cuda")]
@@ -93,8 +92,7 @@ impl Group {
     ///
     /// `row_count(from, to)` is the number of rows that rank `from` sends to rank `to`. They are taken from the start
     /// of `x`, in rank order. Returns the received rows in rank order, or one row of zeros if none was received.
-    // RENAME: all_to_all_rows
-    pub fn trade_rows(self, x: &Tensor, row_count: impl Fn(usize, usize) -> usize) -> Result<Tensor> {
+    pub fn all_to_all_rows(self, x: &Tensor, row_count: impl Fn(usize, usize) -> usize) -> Result<Tensor> {
         let width = x.dim(1)?;
         let row_bytes = width * x.dtype().size_in_bytes();
         let send_lengths: Vec<usize> = (0..self.size()).map(|to| row_count(self.rank(), to) * row_bytes).collect();
@@ -128,23 +126,23 @@ impl Group {
         self.size() > 1 && values.device().is_cpu()
     }
 
-    fn all_reduce_in_rank_order(self, values: &Tensor) -> Result<Transfer> {
+    fn all_reduce_in_rank_order(self, values: &Tensor) -> Result<PendingCollective> {
         self.reduce_in_rank_order(values, Some(values.elem_count()))
     }
 
     /// Starts a reduce-scatter as an all-to-all, whose blocks are summed when it is waited for. With `gather_len`, an
     /// all-gather follows, which makes it an all-reduce of that many elements.
-    fn reduce_in_rank_order(self, values: &Tensor, gather_len: Option<usize>) -> Result<Transfer> {
+    fn reduce_in_rank_order(self, values: &Tensor, gather_len: Option<usize>) -> Result<PendingCollective> {
         let count = values.elem_count();
         let padding = count.next_multiple_of(self.size()) - count;
         let padded = values.flatten_all()?.pad_with_zeros(0, 0, padding)?;
         let terms = Box::new(self.all_to_all(&padded)?);
-        Ok(Transfer(State::OrderedSum { terms, group: self, gather_len }))
+        Ok(PendingCollective(State::OrderedSum { terms, group: self, gather_len }))
     }
 
-    fn start_on_tensor(self, collective: Collective, values: &Tensor) -> Result<Transfer> {
+    fn start_on_tensor(self, collective: Collective, values: &Tensor) -> Result<PendingCollective> {
         let flat = values.flatten_all()?;
-        Ok(Transfer(match (flat.device(), flat.dtype()) {
+        Ok(PendingCollective(match (flat.device(), flat.dtype()) {
             #[cfg(feature = "cuda")]
             (Device::Cuda(_), _) if self.size() > 1 || self.nccl.is_some() => {
                 State::Nccl(super::nccl::start(self, collective, flat)?)
@@ -157,8 +155,7 @@ impl Group {
 }
 
 /// A collective in flight, like the `Work` handle of `torch.distributed`.
-// RENAME: PendingCollective
-pub struct Transfer(State);
+pub struct PendingCollective(State);
 
 enum State {
     /// The result in a group of one rank, which needs no communication.
@@ -168,8 +165,8 @@ enum State {
     /// A reduction on the host, started by `reduce_in_rank_order`.
     OrderedSum {
         /// The all-to-all that brings each rank's term of the sum.
-        terms: Box<Transfer>,
-        group: Group,
+        terms: Box<PendingCollective>,
+        group: ProcessGroup,
         /// The length of the full result for an all-reduce, or `None` for a reduce-scatter.
         gather_len: Option<usize>,
     },
@@ -177,7 +174,7 @@ enum State {
     Nccl(super::nccl::NcclRequest),
 }
 
-impl Transfer {
+impl PendingCollective {
     /// Whether [`wait`](Self::wait) would return without blocking. MPI makes progress only inside its own calls, so
     /// call this from time to time.
     pub fn is_done(&mut self) -> Result<bool> {

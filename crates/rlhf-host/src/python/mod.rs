@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rlhf_core::{Needs, Report, abi};
 use rlhf_process::program;
-use rlhf_process::python::{Interpreter, Program, VARIABLE};
+use rlhf_process::python::{Interpreter, PYTHON_VARIABLE, Program};
 use rlhf_track::console;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -20,7 +20,7 @@ pub(crate) use self::calls::PairColumns;
 use self::request::PythonCall;
 use crate::descriptor::PythonClass;
 use crate::errors::PluginError;
-use crate::{Descriptor, Hung, Kind, Origin, Param, suggestion};
+use crate::{Descriptor, Kind, Param, PluginOrigin, PluginTimeout, suggestion};
 
 const PROGRAM: Program = program!("rlhf_kinds", "rlhf_core_algos", "rlhf_verl_algos", "rlhf_plugin");
 /// The timeout for importing a file, and for calls on an instance that has not been given its own.
@@ -69,11 +69,11 @@ struct ClassInfo {
 }
 
 /// Imports a Python file in a new process, and returns its plugins.
-pub(crate) fn open(path: &Path, origin: &Origin) -> Result<Vec<Descriptor>> {
+pub(crate) fn open(path: &Path, origin: &PluginOrigin) -> Result<Vec<Descriptor>> {
     let mut process = Interpreter::start(None, PROGRAM)
-        .with_context(|| format!("it needs Python with NumPy; install them, or set {VARIABLE}"))?;
+        .with_context(|| format!("it needs Python with NumPy; install them, or set {PYTHON_VARIABLE}"))?;
     let when_slow = || console::note(format!("Waiting for {} to be imported", path.display()));
-    let reply = process.load(&json!({"path": path.to_string_lossy()}), DEFAULT_TIMEOUT, when_slow)?;
+    let reply = process.send_setup(&json!({"path": path.to_string_lossy()}), DEFAULT_TIMEOUT, when_slow)?;
     let reply = reply.with_context(|| format!("importing it timed out after {} s", DEFAULT_TIMEOUT.as_secs()))?;
     let classes: Vec<ClassInfo> = serde_json::from_value(parse_reply(reply)?)?;
     let process = Arc::new(Mutex::new(process));
@@ -151,14 +151,14 @@ impl PythonPlugin {
         let mut process = self.class.process.lock().unwrap_or_else(PoisonError::into_inner);
         if !self.has_timed_out {
             let (request, arrays) = request.finish(&self.id);
-            process.send_with(&request, arrays);
-            if let Some((reply, bytes)) = process.reply_with(self.timeout)? {
+            process.send_with_attachment(&request, arrays);
+            if let Some((reply, bytes)) = process.receive_with_attachment(self.timeout)? {
                 return Ok((parse_reply(reply)?, bytes));
             }
         }
         self.has_timed_out = true;
-        process.end();
-        Err(anyhow!(Hung(self.timeout_error.clone())))
+        process.kill();
+        Err(anyhow!(PluginTimeout(self.timeout_error.clone())))
     }
 
     /// Makes a call, and copies the attached float32 arrays into `outputs`. Returns the call's scalar result and its

@@ -14,8 +14,8 @@ use super::inputs::Logits;
 use super::recurrent::{convolve, convolve_backward, delta_rule, delta_rule_backward};
 use super::{Inputs, Results};
 use crate::{
-    Activation, AdamStep, Attended, Draw, Heads, Kernels, NormGradients, NormKind, NormWeights, Qkv, Rope, Rotation,
-    SampledToken, Sampling, Segments, TokenGradient, TokenStats, TopRequest,
+    Activation, AdamStep, AttentionOutput, Heads, Kernels, NormGradients, NormKind, NormWeights, Qkv, Rope, Rotation,
+    SampleRequest, SampledToken, Sampling, Segments, TokenGradient, TokenStats, TopRequest,
 };
 
 pub struct Case {
@@ -231,7 +231,7 @@ fn attend_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
 
 /// Returns a result of attention, and sinks for it. In some rounds the log-sum-exp is a transposed view, as the GPU's
 /// fast kernels leave it.
-fn attended(inputs: &mut Inputs) -> Result<(Attended, Tensor)> {
+fn attended(inputs: &mut Inputs) -> Result<(AttentionOutput, Tensor)> {
     let tokens = inputs.size(1..70);
     let heads = inputs.size(1..9);
     let size = inputs.width(1..130);
@@ -241,14 +241,14 @@ fn attended(inputs: &mut Inputs) -> Result<(Attended, Tensor)> {
         inputs.floats(&[tokens, heads], 4.0)?
     };
     Ok((
-        Attended { output: inputs.activations(&[tokens, heads * size], 2.0)?, log_sum_exp },
+        AttentionOutput { output: inputs.activations(&[tokens, heads * size], 2.0)?, log_sum_exp },
         inputs.floats(&[heads], 4.0)?,
     ))
 }
 
 fn sink(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     let (attended, sinks) = attended(inputs)?;
-    let Attended { output, log_sum_exp } = kernels.sink(attended, &sinks)?;
+    let AttentionOutput { output, log_sum_exp } = kernels.sink(attended, &sinks)?;
     Ok(vec![output, log_sum_exp])
 }
 
@@ -293,7 +293,7 @@ fn sample(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     let mut requests = Vec::new();
     for sampling in samplings {
         for row in [2, 0, 2] {
-            requests.push(Draw { row, uniform: inputs.rng.random(), sampling });
+            requests.push(SampleRequest { row, uniform: inputs.rng.random(), sampling });
         }
     }
     let mut sampled = kernels.sample(&logits, &requests)?;

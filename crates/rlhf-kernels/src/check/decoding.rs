@@ -7,8 +7,8 @@ use rand::seq::SliceRandom;
 
 use super::{Inputs, Results};
 use crate::{
-    Activation, Cache, CacheQkv, DecodeBatch, DecodeRow, Heads, Kernels, NormKind, NormWeights, Op, PAGE, Qkv,
-    Recording, Rotation, SampledToken, Sampling, Token,
+    Activation, CacheKind, CacheQkv, CapturedStep, DecodeBatch, DecodeRow, Heads, InputToken, Kernels, NormKind,
+    NormWeights, Op, PAGE_SIZE, Qkv, Rotation, SampledToken, Sampling,
 };
 
 pub const ROWS: usize = 5;
@@ -26,14 +26,15 @@ fn rows(inputs: &mut Inputs, max_pages: usize) -> Vec<DecodeRow> {
     for index in 0..ROWS {
         let position = inputs.size(match index {
             0 => 0..1,
-            1 => (max_pages - 1) * PAGE..max_pages * PAGE,
-            _ => 0..max_pages * PAGE,
+            1 => (max_pages - 1) * PAGE_SIZE..max_pages * PAGE_SIZE,
+            _ => 0..max_pages * PAGE_SIZE,
         });
-        let mut page_table = |last: u32| inputs.rows(position / PAGE, PAGES).iter().copied().chain([last]).collect();
+        let mut page_table =
+            |last: u32| inputs.rows(position / PAGE_SIZE, PAGES).iter().copied().chain([last]).collect();
         let pages = page_table(last_pages[index]);
         let window_pages = page_table(last_pages[index + 1]);
         let state = last_pages[index + 2];
-        let token = Token::Known(inputs.size(0..VOCABULARY) as u32);
+        let token = InputToken::Known(inputs.size(0..VOCABULARY) as u32);
         let uniform = inputs.rng.random();
         rows.push(DecodeRow { token, position, pages, window_pages, state, uniform, sampling: Sampling::GREEDY });
     }
@@ -45,21 +46,23 @@ pub fn batch(
     kernels: &dyn Kernels,
     inputs: &mut Inputs,
     heads: Heads,
-    kind: Cache,
+    kind: CacheKind,
     max_pages: usize,
 ) -> Result<DecodeBatch> {
     let routes = Tensor::arange(0_u32, 7, kernels.device())?;
-    let mut batch = DecodeBatch::new(kernels, heads, &[Cache::Pages, kind], [PADDED + 2, max_pages], Some(routes))?;
-    let mut table = || inputs.activations(&[PAGES * PAGE, heads.key_width()], 2.0);
+    let mut batch = DecodeBatch::new(kernels, heads, &[CacheKind::Pages, kind], [PADDED + 2, max_pages], Some(routes))?;
+    let mut table = || inputs.activations(&[PAGES * PAGE_SIZE, heads.key_width()], 2.0);
     let first = [table()?, table()?];
     let keys = table()?;
     let second = match kind {
-        Cache::State([width, 0]) => {
+        CacheKind::State([width, 0]) => {
             let states = inputs.floats(&[PAGES, width], 2.0)?;
             [states.clone(), states]
         }
-        Cache::State([first, second]) => [inputs.floats(&[PAGES, first], 2.0)?, inputs.floats(&[PAGES, second], 1.0)?],
-        Cache::Latent => [keys.clone(), keys],
+        CacheKind::State([first, second]) => {
+            [inputs.floats(&[PAGES, first], 2.0)?, inputs.floats(&[PAGES, second], 1.0)?]
+        }
+        CacheKind::Latent => [keys.clone(), keys],
         _ => [keys, table()?],
     };
     let cache = [first, second];
@@ -68,16 +71,16 @@ pub fn batch(
 }
 
 pub fn any_batch(kernels: &dyn Kernels, inputs: &mut Inputs) -> Result<DecodeBatch> {
-    batch(kernels, inputs, Heads::new(1, 1, 8), Cache::Pages, 3)
+    batch(kernels, inputs, Heads::new(1, 1, 8), CacheKind::Pages, 3)
 }
 
 /// Returns a batch whose second layer has a sliding window if the heads do. Otherwise it has an MLA cache in one round
 /// in four.
 fn attention_batch(kernels: &dyn Kernels, inputs: &mut Inputs, heads: Heads, max_pages: usize) -> Result<DecodeBatch> {
     let kind = match heads.window {
-        Some(window) => Cache::Window(window),
-        None if inputs.round % 4 == 1 => Cache::Latent,
-        None => Cache::Pages,
+        Some(window) => CacheKind::Window(window),
+        None if inputs.round % 4 == 1 => CacheKind::Latent,
+        None => CacheKind::Pages,
     };
     batch(kernels, inputs, heads, kind, max_pages)
 }
@@ -95,14 +98,14 @@ pub fn embed(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     let width = inputs.hidden(1..200);
     let x = zeros(kernels, width)?;
     let table = inputs.activations(&[VOCABULARY, width], 1.0)?;
-    let positions = inputs.round_bit(1).then(|| inputs.activations(&[3 * PAGE, width], 1.0)).transpose()?;
+    let positions = inputs.round_bit(1).then(|| inputs.activations(&[3 * PAGE_SIZE, width], 1.0)).transpose()?;
     // Some rows take the token that the previous step sampled.
     let sampled = inputs.floats(batch.sampled.dims(), VOCABULARY as f32 - 1.0)?.abs()?.round()?;
     batch.sampled.slice_set(&sampled, 0, 0)?;
     let mut rows = batch.rows.clone();
     let cache = batch.cache.clone();
-    rows[0].token = Token::Drawn(PADDED);
-    rows[3].token = Token::Drawn(0);
+    rows[0].token = InputToken::Sampled(PADDED);
+    rows[3].token = InputToken::Sampled(0);
     batch.fill(kernels, &cache, rows)?;
     // Every second round has the middle of the table, as a tensor-parallel rank would.
     let first = inputs.round % 2 * VOCABULARY / 4;
@@ -216,7 +219,7 @@ pub fn sample(
     batch.fill(kernels, &cache, rows)?;
     kernels.decode(&Op::Sample { logits: logits.narrow(0, 0, 3)? }, &batch)?;
     let output = batch.start_reading(kernels)?.wait()?;
-    ensure!(output.notes.into_iter().eq(0..7), "a decode step'inputs routes did not reach the host");
+    ensure!(output.routes.into_iter().eq(0..7), "a decode step'inputs routes did not reach the host");
     Ok(output.tokens)
 }
 
@@ -233,7 +236,7 @@ pub fn recording(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
         Op::Matmul { c: c.clone(), a: x, b: inputs.activations(&[width, width], 1.0)?.into() },
     ];
     batch.clear(kernels)?;
-    let recording = Recording::new(kernels, &ops, &batch)?;
+    let recording = CapturedStep::new(kernels, &ops, &batch)?;
     let step = |_| {
         batch.fill(kernels, &cache, rows(inputs, 3))?;
         recording.replay(kernels, &batch)?;

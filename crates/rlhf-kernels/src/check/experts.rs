@@ -5,7 +5,7 @@ use candle_core::Tensor;
 
 use super::decoding::any_batch;
 use super::{Inputs, Results};
-use crate::{Groups, Indices, Kernels, NOT_LOCAL, Op, Routes, Routing, Scoring, Stack, UNROUTED};
+use crate::{ExpertGroups, Indices, Kernels, NOT_LOCAL, Op, Routes, Routing, Scoring, Stack, UNROUTED};
 
 /// Returns a routing rule, and logits for it.
 fn routing(inputs: &mut Inputs) -> Result<(Routing, Tensor)> {
@@ -15,7 +15,17 @@ fn routing(inputs: &mut Inputs) -> Result<(Routing, Tensor)> {
         2 => (1, Routing { scoring: Scoring::Sigmoid, normalises: false, ..Routing::top(1) }),
         _ => {
             let bias = Some(inputs.floats(&[72], 0.3)?);
-            (72, Routing { scoring: Scoring::Sigmoid, scale: 2.5, bias, sets: 6, open_sets: 2, ..Routing::top(5) })
+            (
+                72,
+                Routing {
+                    scoring: Scoring::Sigmoid,
+                    scale: 2.5,
+                    bias,
+                    expert_groups: 6,
+                    top_groups: 2,
+                    ..Routing::top(5)
+                },
+            )
         }
     };
     let tokens = inputs.size(3..40);
@@ -82,7 +92,7 @@ fn groups(inputs: &mut Inputs) -> (Vec<usize>, [usize; 2]) {
     let (experts, top_k) = pairs(inputs);
     let extra = if inputs.round % 4 == 2 { 128 } else { 0 };
     let columns = if inputs.round_bit(0) { inputs.size(1..90) } else { extra + 32 * inputs.size(1..4) };
-    (Groups::new(&experts, top_k, EXPERTS).starts, [extra + inputs.width(1..90), columns])
+    (ExpertGroups::new(&experts, top_k, EXPERTS).starts, [extra + inputs.width(1..90), columns])
 }
 
 pub fn matmul_groups(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
@@ -142,7 +152,7 @@ fn combine_inputs(inputs: &mut Inputs) -> Result<CombineInputs> {
     let tokens = experts.len() / top_k;
     Ok(CombineInputs {
         x: inputs.activations(&[experts.len(), width], 1.0)?,
-        places: Groups::new(&experts, top_k, EXPERTS).places,
+        places: ExpertGroups::new(&experts, top_k, EXPERTS).places,
         weights: inputs.floats(&[tokens, top_k], 1.0)?,
         per_token: inputs.activations(&[tokens, width], 1.0)?,
     })

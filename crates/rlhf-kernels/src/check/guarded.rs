@@ -8,24 +8,24 @@ use candle_core::{DType, Device, Result, Tensor};
 use crate::decode::composed;
 use crate::device::Gpu;
 use crate::{
-    Activation, AdamStep, Attended, Cpu, DecodeBatch, DeltaGradients, DeltaInput, DeltaParameterGradients, Draw,
-    Gradient, Heads, Indices, Kernels, NormGradients, NormWeights, Op, Pages, Qkv, Reference, Rope, Rotation, Routes,
-    Routing, SampledToken, Scan, Segments, Stack, TokenGradient, TokenStats, TopRequest, TopTokens, Weight, to_host,
+    Activation, AdamStep, AttentionOutput, Cpu, DecodeBatch, DeltaGradients, DeltaInput, DeltaParameterGradients,
+    Gradient, Heads, Indices, Kernels, NormGradients, NormWeights, Op, PageTables, Qkv, Reference, Rope, Rotation,
+    Routes, Routing, SampleRequest, SampledToken, Scan, Segments, Stack, TokenGradient, TokenStats, TopRequest,
+    TopTokens, Weight, to_host,
 };
 
 /// Sends each operation to the fast kernels, unless it has been replaced by the reference.
-// RENAME: FallbackKernels
-pub struct Guarded {
+pub struct FallbackKernels {
     fast: Arc<dyn Kernels>,
     pub(crate) fallback: Box<dyn Kernels>,
     replaced: RwLock<BTreeSet<String>>,
 }
 
-impl Guarded {
+impl FallbackKernels {
     /// `replaced` names the [operations](super::operations) that run on the reference from the start.
     pub fn new(fast: Arc<dyn Kernels>, replaced: impl IntoIterator<Item = String>) -> Self {
         Self {
-            fallback: Box::new(Reference::beside(&*fast)),
+            fallback: Box::new(Reference::matching(&*fast)),
             fast,
             replaced: RwLock::new(replaced.into_iter().collect()),
         }
@@ -58,7 +58,7 @@ macro_rules! delegate {
     };
 }
 
-impl Kernels for Guarded {
+impl Kernels for FallbackKernels {
     fn device(&self) -> &Device {
         self.fast.device()
     }
@@ -85,12 +85,12 @@ impl Kernels for Guarded {
 
     /// The reference copies from the host as it runs, so it cannot be captured. It runs between the graphs of the other
     /// operations.
-    fn can_record(&self, op: &Op, heads: Heads) -> bool {
-        !self.is_replaced("recording") && !self.is_replaced(op.name()) && self.fast.can_record(op, heads)
+    fn can_capture(&self, op: &Op, heads: Heads) -> bool {
+        !self.is_replaced("recording") && !self.is_replaced(op.name()) && self.fast.can_capture(op, heads)
     }
 
     /// The fallback is the CPU kernel, since the reference would sort the vocabulary for every token.
-    fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>> {
+    fn sample(&self, logits: &Tensor, draws: &[SampleRequest]) -> Result<Vec<SampledToken>> {
         if self.is_replaced("sample") {
             return Cpu.sample(&to_host(logits)?, draws);
         }
@@ -112,11 +112,11 @@ impl Kernels for Guarded {
         rotate(x: &Tensor, rotation: &Rotation, inverse: bool) -> ();
         activate(activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Tensor;
         activate_backward(activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> ();
-        attend(input: &Qkv, heads: Heads, segments: &Segments) -> Attended;
-        attend_backward(d: &Tensor, input: &Qkv, output: &Attended, heads: Heads, segments: &Segments) -> Qkv;
-        attend_paged(input: &Qkv, heads: Heads, pages: &Pages) -> Attended;
-        sink(attended: Attended, sinks: &Tensor) -> Attended;
-        sink_backward(d: &Tensor, attended: &Attended, sinks: &Tensor, d_sinks: &Tensor) -> ();
+        attend(input: &Qkv, heads: Heads, segments: &Segments) -> AttentionOutput;
+        attend_backward(d: &Tensor, input: &Qkv, output: &AttentionOutput, heads: Heads, segments: &Segments) -> Qkv;
+        attend_paged(input: &Qkv, heads: Heads, pages: &PageTables) -> AttentionOutput;
+        sink(attended: AttentionOutput, sinks: &Tensor) -> AttentionOutput;
+        sink_backward(d: &Tensor, attended: &AttentionOutput, sinks: &Tensor, d_sinks: &Tensor) -> ();
         route(logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Routes;
         route_backward(d: &Tensor, logits: &Tensor, routing: &Routing, experts: &Tensor) -> Tensor;
         matmul_groups(c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Tensor;

@@ -37,7 +37,7 @@ impl Inputs {
         Self {
             rng: StdRng::seed_from_u64(round as u64),
             round,
-            reference: Reference::beside(kernels),
+            reference: Reference::matching(kernels),
             model: if let Sizes::Model(model) = sizes { Some(model) } else { None },
             only_heads: if let Sizes::SmallLike(heads) = sizes { Some(heads) } else { None },
         }

@@ -17,15 +17,14 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Tensor};
 
 use cases::{CASES, Case};
-pub use guarded::Guarded;
+pub use guarded::FallbackKernels;
 use inputs::Inputs;
-pub use timing::{Timing, Timings, seconds_for, time};
+pub use timing::{Timing, TimingSink, seconds_for, time};
 
 use crate::{Heads, Kernels, Reference};
 
 /// The number of rounds that reaches every path of every kernel. Rounds differ in their sizes and options.
-// RENAME: MIN_ROUNDS
-pub const FEWEST_ROUNDS: usize = 4;
+pub const MIN_ROUNDS: usize = 4;
 
 /// The results of one round of a case.
 type Results = Result<Vec<Tensor>>;
@@ -39,28 +38,27 @@ pub struct ModelShape {
     pub heads: Heads,
 }
 
-/// Returns the name of every operation that is checked. [`Verdict`] and [`Guarded`] use these names.
+/// Returns the name of every operation that is checked. [`CheckResult`] and [`FallbackKernels`] use these names.
 pub fn operations() -> impl Iterator<Item = &'static str> {
     CASES.iter().map(|case| case.operation)
 }
 
 /// The result of comparing one operation with the reference.
 #[derive(Clone)]
-// RENAME: CheckResult
-pub struct Verdict {
+pub struct CheckResult {
     /// The name of a method of [`Kernels`], the [name of a decode operation](crate::Op::name), or `recording`.
     pub operation: &'static str,
     /// The largest difference as a fraction of the tolerance, or the error that the kernel returned.
     pub difference: Result<f32, String>,
 }
 
-impl Verdict {
+impl CheckResult {
     pub fn agrees(&self) -> bool {
         self.difference.as_ref().is_ok_and(|&difference| difference <= 1.0)
     }
 }
 
-impl fmt::Display for Verdict {
+impl fmt::Display for CheckResult {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match &self.difference {
             Ok(difference) if self.agrees() => {
@@ -92,19 +90,19 @@ pub enum Sizes {
 
 /// Compares one of the [`operations`] with the reference. It returns an error only if the device can no longer run the
 /// reference either, as after an illegal memory access.
-pub fn compare(kernels: &dyn Kernels, operation: &str, rounds: usize, sizes: Sizes) -> Result<Verdict> {
+pub fn compare(kernels: &dyn Kernels, operation: &str, rounds: usize, sizes: Sizes) -> Result<CheckResult> {
     let case = CASES.iter().find(|case| case.operation == operation).context("there is no such operation")?;
-    let reference = Reference::beside(kernels);
+    let reference = Reference::matching(kernels);
     let mut worst = 0.0_f32;
     for round in 0..rounds {
         let want = case.results(&reference, round, sizes)?;
         match case.results(kernels, round, sizes).and_then(|got| difference(&got, &want, kernels.precision())) {
             Ok(difference) => worst = worst.max(difference),
             Err(error) if case.results(&reference, round, sizes).is_err() => return Err(error),
-            Err(error) => return Ok(Verdict { operation: case.operation, difference: Err(format!("{error:#}")) }),
+            Err(error) => return Ok(CheckResult { operation: case.operation, difference: Err(format!("{error:#}")) }),
         }
     }
-    Ok(Verdict { operation: case.operation, difference: Ok(worst) })
+    Ok(CheckResult { operation: case.operation, difference: Ok(worst) })
 }
 
 /// One result tensor, copied to the host.

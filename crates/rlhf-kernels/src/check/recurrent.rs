@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::decoding::{PADDED, batch, unpadded_rows, zeros};
 use super::{Inputs, Results};
-use crate::{Before, Cache, DeltaHeads, DeltaInput, DeltaParameterGradients, Heads, Kernels, Op, Scan};
+use crate::{CacheKind, DeltaHeads, DeltaInput, DeltaParameterGradients, Heads, Kernels, Op, Predecessor, Scan};
 
 /// Returns a tree with a sequence longer than one chunk, nested forks, and branches of one token. With `from_cache`,
 /// two of its sequences start from the first two states of the table.
@@ -13,12 +13,12 @@ fn scan(inputs: &mut Inputs, from_cache: bool) -> Scan {
     for (branch, lengths) in [66..70, 1..2, 2..9, 1..3, 1..9, 1..9].into_iter().enumerate() {
         let start = before.len();
         before.push(match branch {
-            0 | 4 if from_cache => Before::State(branch / 4),
-            0 | 4 => Before::Nothing,
-            1 => Before::Row(inputs.size(0..3)),
-            _ => Before::Row(inputs.size(start.saturating_sub(4)..start)),
+            0 | 4 if from_cache => Predecessor::State(branch / 4),
+            0 | 4 => Predecessor::Nothing,
+            1 => Predecessor::Row(inputs.size(0..3)),
+            _ => Predecessor::Row(inputs.size(start.saturating_sub(4)..start)),
         });
-        before.extend((start..start + inputs.size(lengths) - 1).map(Before::Row));
+        before.extend((start..start + inputs.size(lengths) - 1).map(Predecessor::Row));
     }
     let wanted = [inputs.size(0..3), before.len() - 1];
     Scan::new(before, if from_cache { &wanted } else { &[] })
@@ -34,7 +34,7 @@ pub fn convolve(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     let states = inputs.floats(&[scan.states(), width], 2.0)?;
     let packed = kernels.convolve(&x, &weight, &states, &scan)?;
 
-    let batch = batch(kernels, inputs, Heads::new(1, 1, 8), Cache::State([width, 0]), 3)?;
+    let batch = batch(kernels, inputs, Heads::new(1, 1, 8), CacheKind::State([width, 0]), 3)?;
     let out = zeros(kernels, channels)?;
     kernels.decode(&Op::Convolve { out: out.clone(), x: x.narrow(0, 0, PADDED)?, weight, layer: 1 }, &batch)?;
     Ok(vec![packed, states, unpadded_rows(&out)?, batch.cache[1][0].clone()])
@@ -78,7 +78,7 @@ pub fn delta_rule(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     let states = inputs.floats(&[scan.states(), input.heads.state_width()], 1.0)?;
     let packed = kernels.delta_rule(&input, &states, &scan)?;
 
-    let batch = batch(kernels, inputs, Heads::new(1, 1, 8), Cache::State([1, heads.state_width()]), 3)?;
+    let batch = batch(kernels, inputs, Heads::new(1, 1, 8), CacheKind::State([1, heads.state_width()]), 3)?;
     let out = zeros(kernels, heads.value_width())?;
     kernels.decode(&Op::DeltaRule { out: out.clone(), input: step, layer: 1 }, &batch)?;
     Ok(vec![packed, states, unpadded_rows(&out)?, batch.cache[1][1].clone()])

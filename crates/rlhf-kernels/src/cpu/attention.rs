@@ -14,28 +14,28 @@ use rayon::prelude::*;
 
 use super::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
 use super::element::{Element, Precision, with_precision};
-use super::memory::{Output, Scratch, Shared, read};
+use super::memory::{Scratch, SharedPtr, UninitTensor, read};
 use super::simd::{exp, prefetch};
 use super::tile::{Lanes, Matrix, as_floats_mut, as_panel_mut, product};
 use crate::require;
-use crate::{Attended, Heads, Pages, Qkv, Segment};
+use crate::{AttentionOutput, Heads, PageTables, Qkv, Segment};
 
 /// The number of key positions that are scored at a time.
 pub const KEY_BLOCK: usize = 96;
 
 /// Causal attention over a packed batch.
-pub fn packed(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attended> {
+pub fn packed(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<AttentionOutput> {
     require!(input.key.dim(0)? == input.query.dim(0)?);
     forward::<f32>(input, heads, segments, true)
 }
 
 /// Attention for one decode step. The queries are float32, and the paged KV cache is float32 or bfloat16.
-pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
+pub fn paged(input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput> {
     with_precision!(input.key.dtype(), |T| forward::<T>(input, heads, &segments_of(pages), false))
 }
 
 /// Describes a decode step as segments: each sequence has one query, whose context is its slots in the KV cache.
-pub fn segments_of(pages: &Pages) -> Vec<Segment> {
+pub fn segments_of(pages: &PageTables) -> Vec<Segment> {
     let segment = |row: usize| Segment { rows: row..row + 1, context: pages.slots(row).collect() };
     (0..pages.sequences()).map(segment).collect()
 }
@@ -77,7 +77,7 @@ pub struct QueryTile<'a> {
 impl<'a> QueryTile<'a> {
     /// Returns the tiles that cover every head of every segment.
     pub fn all(segments: &'a [Segment], heads: Heads, lanes: usize) -> Vec<Self> {
-        let group_size = heads.group();
+        let group_size = heads.queries_per_kv_head();
         let mut tiles = Vec::new();
         for segment in segments {
             let position = segment.position();
@@ -104,7 +104,7 @@ impl<'a> QueryTile<'a> {
         let start = self.segment.rows.start;
         let own_rows = causal.then(|| start..self.queries.end.div_ceil(self.group_size));
         let first_query_position = self.position + self.queries.start / self.group_size - start;
-        let first_visible = self.heads.first_seen(first_query_position + usize::from(causal));
+        let first_visible = self.heads.window_start(first_query_position + usize::from(causal));
         let mut ranges = Vec::new();
         let mut position = 0;
         for mut rows in self.segment.context.iter().cloned().chain(own_rows) {
@@ -170,7 +170,7 @@ pub fn load_lanes(
 pub unsafe fn store_lanes(
     panel: &[f32],
     lanes: usize,
-    data: Shared,
+    data: SharedPtr,
     head_indices: impl Iterator<Item = usize>,
     scale: f32,
 ) {
@@ -183,25 +183,25 @@ pub unsafe fn store_lanes(
     }
 }
 
-fn forward<T: Precision>(input: &Qkv, heads: Heads, segments: &[Segment], causal: bool) -> Result<Attended> {
+fn forward<T: Precision>(input: &Qkv, heads: Heads, segments: &[Segment], causal: bool) -> Result<AttentionOutput> {
     let tokens = input.tokens(heads, segments)?;
     let query = read(&input.query)?;
     let key = read::<T>(&input.key)?;
     let value = read(&input.value)?;
     let inputs = QkvRows { query: &query, key: &key, value: &value, heads };
-    let mut output = Output::new(input.query.shape());
-    let mut log_sum_exp = Output::new((tokens, heads.query));
+    let mut output = UninitTensor::new(input.query.shape());
+    let mut log_sum_exp = UninitTensor::new((tokens, heads.query));
     let output_ptr = output.shared();
     let log_sum_exp_ptr = log_sum_exp.shared();
 
     let (lanes, _) = vector_shape();
-    let vectors = if !causal && heads.group() <= lanes { 1 } else { 2 };
+    let vectors = if !causal && heads.queries_per_kv_head() <= lanes { 1 } else { 2 };
     QueryTile::all(segments, heads, lanes * vectors).into_par_iter().for_each(|tile| {
         let task = ForwardTask { inputs, tile, causal, output: output_ptr, log_sum_exp: log_sum_exp_ptr };
         dispatch_tiled(here!(), vectors, task);
     });
     // SAFETY: the segments cover the tokens, and the tiles cover every head of each segment.
-    unsafe { Ok(Attended { output: output.finish()?, log_sum_exp: log_sum_exp.finish()? }) }
+    unsafe { Ok(AttentionOutput { output: output.finish()?, log_sum_exp: log_sum_exp.finish()? }) }
 }
 
 /// Computes the output of one tile of queries.
@@ -209,8 +209,8 @@ struct ForwardTask<'a, T> {
     inputs: QkvRows<'a, T>,
     tile: QueryTile<'a>,
     causal: bool,
-    output: Shared,
-    log_sum_exp: Shared,
+    output: SharedPtr,
+    log_sum_exp: SharedPtr,
 }
 
 impl<T: Element> Tiled for ForwardTask<'_, T> {

@@ -16,16 +16,16 @@ use rayon::prelude::*;
 use super::attention::{KEY_BLOCK, QkvRows, QueryTile, chunk_ranges, exponentiate, head_rows, load_lanes, store_lanes};
 use super::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
 use super::element::Precision;
-use super::memory::{Output, Scratch, Shared, from_rows, read};
+use super::memory::{Scratch, SharedPtr, UninitTensor, from_rows, read};
 use super::simd::sum_pairs;
 use super::tile::{Lanes, as_floats_mut, as_panel_mut, product};
 use crate::require;
-use crate::{Attended, Heads, Qkv, Segments};
+use crate::{AttentionOutput, Heads, Qkv, Segments};
 
 /// The width of a tile, in SIMD vectors.
 const VECTORS: usize = 2;
 
-pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segments: &Segments) -> Result<Qkv> {
+pub fn backward(d: &Tensor, input: &Qkv, attended: &AttentionOutput, heads: Heads, segments: &Segments) -> Result<Qkv> {
     let tokens = input.tokens(heads, segments)?;
     require!(input.key.dim(0)? == tokens && d.dims() == input.query.dims() && d.dims() == attended.output.dims());
     let query = read(&input.query)?;
@@ -38,9 +38,9 @@ pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segm
     let inputs = QkvRows { query: &query, key: &key, value: &value, heads };
     let saved = BackwardInputs { inputs, d_output: &d_output, log_sum_exp: &log_sum_exp, delta: &delta };
 
-    let mut query = Output::new(input.query.shape());
-    let mut key = Output::new(input.key.shape());
-    let mut value = Output::new(input.value.shape());
+    let mut query = UninitTensor::new(input.query.shape());
+    let mut key = UninitTensor::new(input.key.shape());
+    let mut value = UninitTensor::new(input.value.shape());
     let d_query = query.shared();
     let d_key = key.shared();
     let d_value = value.shared();
@@ -130,7 +130,7 @@ fn softmax_backward(weights: &mut [f32], d_scores: &mut [f32]) {
 struct QueryGradientTask<'a> {
     saved: BackwardInputs<'a>,
     tile: QueryTile<'a>,
-    d_query: Shared,
+    d_query: SharedPtr,
 }
 
 impl Tiled for QueryGradientTask<'_> {
@@ -179,8 +179,8 @@ struct KeyValueGradientTask<'a> {
     /// For each row of the batch, the first row that its sliding window lets it attend to.
     earliest: &'a [usize],
     key_head: usize,
-    d_key: Shared,
-    d_value: Shared,
+    d_key: SharedPtr,
+    d_value: SharedPtr,
 }
 
 impl Tiled for KeyValueGradientTask<'_> {
@@ -204,7 +204,7 @@ impl Tiled for KeyValueGradientTask<'_> {
             }
             let weights = &mut weights[..rows.len()];
             let d_scores = &mut d_scores[..rows.len()];
-            for head in key_head * heads.group()..(key_head + 1) * heads.group() {
+            for head in key_head * heads.queries_per_kv_head()..(key_head + 1) * heads.queries_per_kv_head() {
                 let queries = head_rows(query, heads.query_width(), head, size, &rows);
                 let d_outputs = head_rows(saved.d_output, heads.query_width(), head, size, &rows);
                 product::<S, V, false>(simd, queries, own_keys, weights);

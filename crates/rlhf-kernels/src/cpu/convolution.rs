@@ -9,7 +9,7 @@ use super::element::{Element, Precision, convert, with_precision};
 use super::elementwise::scatter;
 use super::memory::{Scratch, from_rows, read, write};
 use crate::recurrent::convolved_sizes;
-use crate::{Before, Gradient, Scan, require};
+use crate::{Gradient, Predecessor, Scan, require};
 
 /// The number of channels in one task of the weight's gradient.
 const CHANNELS_PER_TASK: usize = 256;
@@ -36,7 +36,7 @@ fn forward_typed<T: Precision>(x: &Tensor, weight: &Tensor, table: &Tensor, scan
     let [tokens, channels, taps] = convolved_sizes(x, weight)?;
     scan.check(tokens, table, (taps - 1) * channels)?;
     let (last_rows, targets): (Vec<usize>, Vec<u32>) =
-        scan.runs.iter().filter_map(|run| Some((run.rows.end - 1, run.to? as u32))).unzip();
+        scan.chunks.iter().filter_map(|run| Some((run.rows.end - 1, run.to? as u32))).unzip();
     let weight = weight_by_tap(weight)?;
     let x = read::<T>(x)?;
     let states_guard = read::<f32>(table)?;
@@ -55,9 +55,9 @@ fn forward_typed<T: Precision>(x: &Tensor, weight: &Tensor, table: &Tensor, scan
             sums.fill(0.0);
             for (tap, weight) in weight.chunks(channels).enumerate() {
                 match scan.earlier(row, taps - 1 - tap) {
-                    (Before::Row(row), _) => add_products(sums, weight, &x[row * channels..]),
-                    (Before::State(state), distance) => add_products(sums, weight, stored_input(state, distance)),
-                    (Before::Nothing, _) => {}
+                    (Predecessor::Row(row), _) => add_products(sums, weight, &x[row * channels..]),
+                    (Predecessor::State(state), distance) => add_products(sums, weight, stored_input(state, distance)),
+                    (Predecessor::Nothing, _) => {}
                 }
             }
             convert(sums, out);
@@ -69,9 +69,9 @@ fn forward_typed<T: Precision>(x: &Tensor, weight: &Tensor, table: &Tensor, scan
         channels,
         #[inline(always)]
         |index, out| match scan.earlier(last_rows[index / (taps - 1)], taps - 2 - index % (taps - 1)) {
-            (Before::Row(row), _) => convert(&x[row * channels..], out),
-            (Before::State(state), distance) => convert(stored_input(state, distance), out),
-            (Before::Nothing, _) => {}
+            (Predecessor::Row(row), _) => convert(&x[row * channels..], out),
+            (Predecessor::State(state), distance) => convert(stored_input(state, distance), out),
+            (Predecessor::Nothing, _) => {}
         },
     )?;
     drop(states_guard);
@@ -91,7 +91,7 @@ fn backward_typed<T: Precision>(
     d_weight: Gradient,
 ) -> Result<Tensor> {
     let [tokens, channels, taps] = convolved_sizes(x, weight)?;
-    require!(d.dims() == x.dims() && scan.tokens() == tokens && scan.is_whole());
+    require!(d.dims() == x.dims() && scan.tokens() == tokens && scan.has_no_cached_state());
     require!(d_weight.is_none_or(|d_weight| d_weight.dims() == weight.dims()));
     let weight = weight_by_tap(weight)?;
     let readers = scan.readers(taps);

@@ -8,10 +8,10 @@ use candle_core::{DType, Result, Tensor};
 
 use super::dispatch::{here, vectorized};
 use super::element::{convert, with_elements};
-use super::elementwise::in_type;
-use super::memory::{Output, Scratch, Shared, from_rows, read, write};
+use super::elementwise::cast;
+use super::memory::{Scratch, SharedPtr, UninitTensor, from_rows, read, write};
 use super::simd::sum;
-use super::tasks::for_tasks;
+use super::tasks::run_tasks;
 use crate::recurrent::UNIT_EPSILON;
 use crate::{DeltaHeads, DeltaInput, Scan};
 
@@ -130,7 +130,7 @@ impl DeltaOperands<'_> {
                 }
             }
         ))?;
-        let to_floats = |x: &Tensor| in_type(x, DType::F32)?.flatten_all()?.to_vec1::<f32>();
+        let to_floats = |x: &Tensor| cast(x, DType::F32)?.flatten_all()?.to_vec1::<f32>();
         let intervals = to_floats(&input.interval)?;
         let strengths = to_floats(&input.strength)?;
         let log_rates = to_floats(&input.log_rate)?;
@@ -170,14 +170,14 @@ impl DeltaOperands<'_> {
     pub fn run(&self, scan: &Scan, states: &mut [f32], emit: Emit) -> Result<Tensor> {
         let heads @ DeltaHeads { key_size, value_size, .. } = self.heads;
         crate::require!(states.len() >= scan.states() * heads.state_width());
-        let mut output = Output::<f32>::new((scan.tokens(), heads.value_width()));
+        let mut output = UninitTensor::<f32>::new((scan.tokens(), heads.value_width()));
         let strips = value_size.div_ceil(STRIP_WIDTH);
         let results = output.shared();
-        let states = Shared(states.as_mut_ptr());
+        let states = SharedPtr(states.as_mut_ptr());
         let scale = heads.scale();
         for level in &scan.levels {
-            for_tasks(level.len() * heads.value, |task| {
-                let runs = &scan.runs[level[task / heads.value].clone()];
+            run_tasks(level.len() * heads.value, |task| {
+                let runs = &scan.chunks[level[task / heads.value].clone()];
                 let head = task % heads.value;
                 let mut scratch = Scratch::take();
                 let strip = scratch.floats(key_size * STRIP_WIDTH).as_chunks_mut().0;
@@ -244,5 +244,5 @@ pub fn forward(input: &DeltaInput, states: &Tensor, scan: &Scan) -> Result<Tenso
             Ok(())
         })
     })?;
-    in_type(&output, input.qkv.dtype())
+    cast(&output, input.qkv.dtype())
 }

@@ -14,10 +14,10 @@ use super::delta::{
 };
 use super::dispatch::{here, vectorized};
 use super::element::{convert, with_elements};
-use super::elementwise::{add_to, in_type, scatter_add};
+use super::elementwise::{add_to, cast, scatter_add};
 use super::memory::{Scratch, from_rows, read};
 use super::simd::sum_pairs;
-use crate::layout::scan::Run;
+use crate::layout::scan::ScanChunk;
 use crate::{DeltaHeads, DeltaInput, Gradient, Scan, require};
 
 #[inline(always)]
@@ -75,8 +75,8 @@ impl Backward<'_> {
             gates: vec![GateGradients::default(); tokens],
         };
         // This holds the gradient of each run's initial state, until the run's parent consumes it.
-        let mut d_states = vec![Vec::<f32>::new(); scan.runs.len()];
-        for (index, run) in scan.runs.iter().enumerate().rev() {
+        let mut d_states = vec![Vec::<f32>::new(); scan.chunks.len()];
+        for (index, run) in scan.chunks.iter().enumerate().rev() {
             let mut d_state = vec![0.0; key_size * value_size];
             vectorized(
                 here!(),
@@ -98,7 +98,7 @@ impl Backward<'_> {
     /// Runs the backward pass of one run. `d_state` enters as the gradient of the run's final state, and leaves as the
     /// gradient of its initial state.
     #[inline(always)]
-    fn run(&self, run: &Run, head: usize, d_state: &mut [f32], gradients: &mut HeadGradients) {
+    fn run(&self, run: &ScanChunk, head: usize, d_state: &mut [f32], gradients: &mut HeadGradients) {
         let heads @ DeltaHeads { key_size, value_size, .. } = self.operands.heads;
         let mut scratch = Scratch::take();
         let strip_buffer = scratch.floats(key_size.max(value_size) * STRIP_WIDTH).as_chunks_mut().0;
@@ -182,8 +182,8 @@ pub fn backward(
 ) -> Result<[Tensor; 3]> {
     let heads = input.heads;
     let tokens = input.tokens()?;
-    let d = in_type(d, DType::F32)?;
-    require!(d.dims() == [tokens, heads.value_width()] && scan.tokens() == tokens && scan.is_whole());
+    let d = cast(d, DType::F32)?;
+    require!(d.dims() == [tokens, heads.value_width()] && scan.tokens() == tokens && scan.has_no_cached_state());
     let head_gradients: Vec<HeadGradients> = DeltaOperands::with(input, |operands| {
         let mut states = vec![0.0; scan.states() * heads.state_width()];
         let errors = operands.run(scan, &mut states, Emit::Error)?;
@@ -207,7 +207,7 @@ pub fn backward(
     }
     let d_qkv = join_heads(input, &head_gradients)?;
     let dtype = input.qkv.dtype();
-    Ok([in_type(&d_qkv, dtype)?, in_type(&d_interval, dtype)?, in_type(&d_strength, dtype)?])
+    Ok([cast(&d_qkv, dtype)?, cast(&d_interval, dtype)?, cast(&d_strength, dtype)?])
 }
 
 /// Assembles the gradient of `qkv`. It sums over the value heads that share a key head, and backpropagates through the

@@ -56,8 +56,7 @@ pub fn convert(x: &Tensor, dtype: DType) -> Result<Tensor> {
 }
 
 /// Returns `x` itself if it already has the type `dtype`, and a converted copy otherwise.
-// RENAME: cast
-pub fn in_type(x: &Tensor, dtype: DType) -> Result<Tensor> {
+pub fn cast(x: &Tensor, dtype: DType) -> Result<Tensor> {
     if x.dtype() == dtype { Ok(x.clone()) } else { convert(x, dtype) }
 }
 

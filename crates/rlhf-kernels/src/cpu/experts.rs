@@ -38,10 +38,10 @@ fn take_best(biased_scores: &mut [f32]) -> (usize, f32) {
 
 /// For group-limited routing, sets the scores of the experts outside the top groups to -∞.
 fn mask_expert_groups(scores: &mut [f32], routing: &Routing) {
-    let group_size = scores.len() / routing.sets;
+    let group_size = scores.len() / routing.expert_groups;
     let best_two = |group: &mut [f32]| take_best(group).1 + take_best(group).1;
     let mut group_scores: Vec<f32> = scores.to_vec().chunks_mut(group_size).map(best_two).collect();
-    let top_groups: Vec<usize> = (0..routing.open_sets).map(|_| take_best(&mut group_scores).0).collect();
+    let top_groups: Vec<usize> = (0..routing.top_groups).map(|_| take_best(&mut group_scores).0).collect();
     for (index, group) in scores.chunks_mut(group_size).enumerate() {
         if !top_groups.contains(&index) {
             group.fill(f32::NEG_INFINITY);
@@ -57,7 +57,7 @@ fn divisor(routing: &Routing, top_k: impl Iterator<Item = f32>) -> f32 {
 
 pub fn route(logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Result<Routes> {
     let (tokens, count) = routing.sizes(logits, given)?;
-    let top_k = routing.chosen;
+    let top_k = routing.top_k;
     let given = match given {
         Some(given) => given.flatten_all()?.to_vec1()?,
         None => vec![UNROUTED; tokens * top_k],
@@ -84,7 +84,7 @@ pub fn route(logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Resu
                 for (biased, (score, bias)) in biased_scores.iter_mut().zip(scores.iter().zip(&bias)) {
                     *biased = score + bias;
                 }
-                if routing.sets > 1 {
+                if routing.expert_groups > 1 {
                     mask_expert_groups(biased_scores, routing);
                 }
                 for (expert, _) in pairs.iter_mut() {
@@ -104,7 +104,7 @@ pub fn route(logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Resu
 
 pub fn route_backward(d: &Tensor, logits: &Tensor, routing: &Routing, experts: &Tensor) -> Result<Tensor> {
     let (tokens, count) = routing.sizes(logits, Some(experts))?;
-    let top_k = routing.chosen;
+    let top_k = routing.top_k;
     require!(d.dims() == experts.dims());
     let d = read::<f32>(d)?;
     let logits = read::<f32>(logits)?;

@@ -16,8 +16,8 @@ use super::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
 use super::element::{Element, convert, with_elements};
 use super::memory::{Scratch, for_rows, read_strided};
 use super::simd::prefetch;
-use super::target::{Destination, OutputRegion, Target};
-use super::tasks::{for_tasks, part, threads_for};
+use super::target::{Destination, GemmOutput, OutputRegion};
+use super::tasks::{run_tasks, split_range, threads_for};
 use super::tile::{Lanes, Matrix, Prefetch, TILE_ROWS, as_floats_mut, as_panel, as_panel_mut, tile};
 use crate::require;
 
@@ -178,7 +178,7 @@ fn pack_transposed_left<A: Element, T: Element>(c: Destination, a: Matrix<A>, b:
     let mut scratch = Scratch::take();
     let sliver_len = a.columns * TILE_ROWS;
     let parts = (a.rows * a.columns).div_ceil(MAX_PACKED_LEFT_FLOATS).min(a.rows.div_ceil(64 * TILE_ROWS));
-    for rows in (0..parts).map(|index| part(index, parts, a.rows, TILE_ROWS)) {
+    for rows in (0..parts).map(|index| split_range(index, parts, a.rows, TILE_ROWS)) {
         let c = c.rows_from(rows.start);
         let a = a.rows(rows.start, rows.len());
         let data = scratch.floats(a.rows.div_ceil(TILE_ROWS) * sliver_len);
@@ -237,17 +237,17 @@ fn blocked_gemm<T: Element>(c: Destination, a: LeftOperand, b: Matrix<T>) {
 
     let main_columns = b.columns.min((panels - leftover_panels) * width);
     let main_tasks = column_parts * row_parts;
-    for_tasks(main_tasks + leftover_panels * leftover_row_parts, |task| {
+    run_tasks(main_tasks + leftover_panels * leftover_row_parts, |task| {
         let region = if task < main_tasks {
             OutputRegion {
-                rows: part(task / column_parts, row_parts, rows, TILE_ROWS),
-                columns: part(task % column_parts, column_parts, main_columns, width),
+                rows: split_range(task / column_parts, row_parts, rows, TILE_ROWS),
+                columns: split_range(task % column_parts, column_parts, main_columns, width),
             }
         } else {
             let task = task - main_tasks;
             let first_column = main_columns + task % leftover_panels * width;
             OutputRegion {
-                rows: part(task / leftover_panels, leftover_row_parts, rows, TILE_ROWS),
+                rows: split_range(task / leftover_panels, leftover_row_parts, rows, TILE_ROWS),
                 columns: first_column..b.columns.min(first_column + width),
             }
         };
@@ -327,7 +327,7 @@ impl<T: Element> Tiled for BlockedTask<'_, T> {
 #[inline(always)]
 unsafe fn store<S: Simd, const V: usize>(
     simd: S,
-    c: Target,
+    c: GemmOutput,
     corner: *mut f32,
     sums: [Lanes<S, V>; TILE_ROWS],
     height: usize,
@@ -363,7 +363,7 @@ unsafe fn store<S: Simd, const V: usize>(
 /// # Safety
 /// `address` must be writable, and also initialised if `c.add` is set.
 #[inline(always)]
-unsafe fn store_one(c: Target, address: *mut f32, sum: f32) {
+unsafe fn store_one(c: GemmOutput, address: *mut f32, sum: f32) {
     // SAFETY: the caller guarantees the element.
     unsafe { address.write(if c.add { address.read() + sum * c.scale } else { sum * c.scale }) }
 }
@@ -385,8 +385,8 @@ fn streaming_gemm<A: Element, T: Element>(c: Destination, a: Matrix<A>, b: Matri
         },
     );
     let tasks = threads_for(width * b.rows * b.columns).min(b.columns.div_ceil(TILE_ROWS));
-    for_tasks(tasks, |task| {
-        let outputs = part(task, tasks, b.columns, TILE_ROWS);
+    run_tasks(tasks, |task| {
+        let outputs = split_range(task, tasks, b.columns, TILE_ROWS);
         dispatch_tiled(here!(), vectors, StreamingTask { c, panels, rows: a.rows, weights: b.transposed(), outputs });
     });
 }
@@ -427,7 +427,7 @@ impl<T: Element> Tiled for StreamingTask<'_, T> {
                 for (block, panel) in panel.chunks(depth).enumerate() {
                     let prefetch_next =
                         Prefetch { start: next.wrapping_add((index * terms + block * depth) * step), step };
-                    let c = Target { add: c.add || block > 0, ..c };
+                    let c = GemmOutput { add: c.add || block > 0, ..c };
                     let sums = as_floats_mut::<S, V>(&mut sums);
                     let weights = sliver.columns(block * depth, depth);
                     let panel = bytemuck::cast_slice(panel.as_flattened());

@@ -8,9 +8,9 @@ use candle_core::{CpuStorage, DType, Device, Result, Storage, Tensor, bail};
 use rayon::prelude::*;
 
 use super::dispatch::{here, vectorized};
-use super::elementwise::in_type;
-use super::memory::{Output, Shared, for_rows, read};
-use super::tasks::{for_tasks, part, threads_for};
+use super::elementwise::cast;
+use super::memory::{SharedPtr, UninitTensor, for_rows, read};
+use super::tasks::{run_tasks, split_range, threads_for};
 use crate::{Int8Matrix, Weight, require};
 
 /// The number of terms that one vector instruction multiplies.
@@ -48,7 +48,7 @@ fn rounded(value: f32) -> u32 {
 /// Quantizes a matrix to int8, with a scale for each row.
 pub fn quantize(matrix: &Tensor) -> Result<Weight> {
     let (rows, columns) = matrix.dims2()?;
-    let matrix = in_type(matrix, DType::F32)?;
+    let matrix = cast(matrix, DType::F32)?;
     let values = read::<f32>(&matrix)?;
     let mut bytes = vec![0; rows * stride(columns)];
     let quantize_row = |(bytes, values): (&mut [u8], &[f32])| {
@@ -136,7 +136,7 @@ fn with_rows<T>(matrix: &Int8Matrix, work: impl FnOnce(Rows) -> Result<T>) -> Re
 
 /// Returns `scale × a × b` in float32.
 pub fn matmul(scale: f32, a: &Tensor, b: &Int8Matrix) -> Result<Tensor> {
-    let a = in_type(a, DType::F32)?;
+    let a = cast(a, DType::F32)?;
     let is_transposed = b.is_transposed;
     let (rows, terms) = a.dims2()?;
     let (b_rows, outputs) = b.dims2()?;
@@ -146,12 +146,12 @@ pub fn matmul(scale: f32, a: &Tensor, b: &Int8Matrix) -> Result<Tensor> {
         let factors: Vec<f32> =
             (0..terms).map(|index| if is_transposed { scale } else { scale * matrix.scale(index) }).collect();
         let operand = round_rows(&read::<f32>(&a)?, &factors);
-        let mut c = Output::new((rows, outputs));
+        let mut c = UninitTensor::new((rows, outputs));
         let threads = threads_for(rows * terms * outputs);
         let tasks = (terms * outputs).div_ceil(BLOCK_BYTES).next_multiple_of(threads).min(outputs.div_ceil(OUTPUTS));
         let results = c.shared();
-        for_tasks(tasks, |task| {
-            let columns = part(task, tasks, outputs, OUTPUTS);
+        run_tasks(tasks, |task| {
+            let columns = split_range(task, tasks, outputs, OUTPUTS);
             let copy;
             let block = if is_transposed {
                 let bytes = &matrix.bytes[columns.start * stride(terms)..];
@@ -161,7 +161,7 @@ pub fn matmul(scale: f32, a: &Tensor, b: &Int8Matrix) -> Result<Tensor> {
                 copy = matrix.transposed(columns.start, columns.len());
                 Rows { bytes: &copy, scales: None, count: columns.len(), columns: terms }
             };
-            let results = Shared(results.at(columns.start));
+            let results = SharedPtr(results.at(columns.start));
             vectorized(
                 here!(),
                 #[inline(always)]
@@ -203,10 +203,10 @@ fn round_rows(values: &[f32], factors: &[f32]) -> Vec<i16> {
 /// # Safety
 /// `results` must point to one writable row of `block.count` floats for each row of `operand`, `width` floats apart.
 #[inline(always)]
-unsafe fn multiply_block(operand: &[i16], block: Rows, results: Shared, width: usize) {
+unsafe fn multiply_block(operand: &[i16], block: Rows, results: SharedPtr, width: usize) {
     let step = stride(block.columns);
     for (group, rows) in operand.chunks(ROWS * step).enumerate() {
-        let results = Shared(results.at(group * ROWS * width));
+        let results = SharedPtr(results.at(group * ROWS * width));
         // SAFETY: the caller guarantees that these rows of `results` are writable.
         unsafe {
             match rows.len() / step {
@@ -223,7 +223,7 @@ unsafe fn multiply_block(operand: &[i16], block: Rows, results: Shared, width: u
 /// # Safety
 /// As for [`multiply_block`], with `R` rows.
 #[inline(always)]
-unsafe fn multiply_rows<const R: usize>(operand: &[i16], block: Rows, results: Shared, width: usize) {
+unsafe fn multiply_rows<const R: usize>(operand: &[i16], block: Rows, results: SharedPtr, width: usize) {
     let step = stride(block.columns);
     let rows: [&[i16]; R] = std::array::from_fn(|index| &operand[index * step..][..step - STEP]);
     let scales: [f32; R] =
@@ -329,7 +329,7 @@ mod tests {
 
     #[test]
     fn forward_and_backward_gemms_match_the_dequantized_matrix() {
-        let reference = Reference::beside(&Cpu);
+        let reference = Reference::matching(&Cpu);
         for (rows, terms, outputs) in [(1, 3, 2), (7, 50, 33), (13, 4200, 70), (4, 37, 4111)] {
             let original = wavy(outputs, terms, 0.37);
             let quantized = quantize(&original).unwrap();

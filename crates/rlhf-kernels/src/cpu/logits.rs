@@ -10,7 +10,7 @@ use super::element::Precision;
 use super::memory::{Scratch, for_rows, from_rows, read, write};
 use super::simd::{PARTIALS, exp, max, prefetch, sum, sum_partials};
 use crate::require;
-use crate::{Draw, SampledToken, Sampling, TokenGradient, TokenStats};
+use crate::{SampleRequest, SampledToken, Sampling, TokenGradient, TokenStats};
 
 /// Softmax weights are summed in float32 within chunks of this length, and the chunks' sums are added in float64.
 const CHUNK: usize = 1024;
@@ -200,12 +200,12 @@ pub fn stats(logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<T
     Ok(read::<f32>(logits)?.par_chunks(vocabulary).zip(targets).map(row_stats).collect())
 }
 
-pub fn sample(logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>> {
+pub fn sample(logits: &Tensor, draws: &[SampleRequest]) -> Result<Vec<SampledToken>> {
     let (rows, vocabulary) = logits.dims2()?;
     require!(draws.iter().all(|draw| draw.row < rows && draw.sampling.top_k != Some(0)));
     let logits = read::<f32>(logits)?;
     let logits = &logits[..];
-    let sample_row = |draw: &Draw| {
+    let sample_row = |draw: &SampleRequest| {
         let sampling = draw.sampling;
         let row = &logits[draw.row * vocabulary..][..vocabulary];
         Distribution::new(row, sampling.stats_temperature(), &mut Scratch::take()).sample(draw.uniform, sampling)

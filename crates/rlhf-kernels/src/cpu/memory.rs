@@ -99,7 +99,7 @@ pub fn from_rows<T: Precision>(
     width: usize,
     work: impl Fn(usize, &mut [T]) + Sync,
 ) -> Result<Tensor> {
-    let mut output = Output::new(shape);
+    let mut output = UninitTensor::new(shape);
     for_rows(
         site,
         output.spare(),
@@ -116,13 +116,12 @@ pub fn from_rows<T: Precision>(
 }
 
 /// The uninitialised memory of a kernel's output tensor.
-// RENAME: UninitTensor
-pub struct Output<T = f32> {
+pub struct UninitTensor<T = f32> {
     values: Vec<T>,
     shape: Shape,
 }
 
-impl<T: Precision> Output<T> {
+impl<T: Precision> UninitTensor<T> {
     pub fn new(shape: impl Into<Shape>) -> Self {
         let shape = shape.into();
         Self { values: Vec::with_capacity(shape.elem_count()), shape }
@@ -133,8 +132,8 @@ impl<T: Precision> Output<T> {
     }
 
     /// Returns a pointer through which tasks write the elements.
-    pub fn shared(&mut self) -> Shared<T> {
-        Shared(self.values.as_mut_ptr())
+    pub fn shared(&mut self) -> SharedPtr<T> {
+        SharedPtr(self.values.as_mut_ptr())
     }
 
     /// # Safety
@@ -148,15 +147,14 @@ impl<T: Precision> Output<T> {
 
 /// A pointer to a buffer that several tasks write concurrently, each to its own elements.
 #[derive(Clone, Copy)]
-// RENAME: SharedPtr
-pub struct Shared<T = f32>(pub *mut T);
+pub struct SharedPtr<T = f32>(pub *mut T);
 
 // SAFETY: writing through the pointer is unsafe, and each writer states why no other task accesses its elements.
-unsafe impl<T: Send> Send for Shared<T> {}
+unsafe impl<T: Send> Send for SharedPtr<T> {}
 // SAFETY: the same reasoning as for `Send` applies.
-unsafe impl<T: Send> Sync for Shared<T> {}
+unsafe impl<T: Send> Sync for SharedPtr<T> {}
 
-impl<T> Shared<T> {
+impl<T> SharedPtr<T> {
     #[inline(always)]
     pub fn at(self, index: usize) -> *mut T {
         self.0.wrapping_add(index)

@@ -34,14 +34,14 @@ pub use dispatch::instruction_set;
 #[cfg(test)]
 pub(crate) use dispatch::{Emulated, emulate};
 
-use bfloat::Unit;
+use bfloat::Bf16Backend;
 use products::GemmBackend;
 
 use crate::decode::composed;
 use crate::{
-    Activation, AdamStep, Attended, DecodeBatch, DeltaGradients, DeltaInput, DeltaParameterGradients, Divergence, Draw,
-    Gradient, Heads, Indices, Kernels, NormGradients, NormWeights, Op, Pages, Qkv, Rope, Rotation, Routes, Routing,
-    SampledToken, Scan, Segments, Stack, TokenGradient, TokenStats, Weight,
+    Activation, AdamStep, AttentionOutput, DecodeBatch, DeltaGradients, DeltaInput, DeltaParameterGradients,
+    Divergence, Gradient, Heads, Indices, Kernels, NormGradients, NormWeights, Op, PageTables, Qkv, Rope, Rotation,
+    Routes, Routing, SampleRequest, SampledToken, Scan, Segments, Stack, TokenGradient, TokenStats, Weight,
 };
 
 /// The CPU kernels in float32.
@@ -56,7 +56,7 @@ impl CpuBf16 {
     /// Uses this processor's bfloat16 instructions if they are faster than its float32 ones, and the float32 ones
     /// otherwise.
     pub fn fastest() -> Self {
-        match Unit::all().into_iter().find(|unit| unit.beats_float32()) {
+        match Bf16Backend::all().into_iter().find(|unit| unit.beats_float32()) {
             Some(unit) => Self(GemmBackend::Paired(unit)),
             None => Self(GemmBackend::Widened),
         }
@@ -65,7 +65,7 @@ impl CpuBf16 {
     /// Returns every bfloat16 backend that this processor can run, for tests and benchmarks. One of them is a slow
     /// model of the instructions in software.
     pub fn all() -> Vec<Self> {
-        Unit::all().into_iter().map(GemmBackend::Paired).chain([GemmBackend::Widened]).map(Self).collect()
+        Bf16Backend::all().into_iter().map(GemmBackend::Paired).chain([GemmBackend::Widened]).map(Self).collect()
     }
 
     pub fn beats_float32(self) -> bool {
@@ -189,7 +189,7 @@ impl<K: OnCpu> Kernels for K {
         activation::backward(activation, d, x, up)
     }
 
-    fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended> {
+    fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<AttentionOutput> {
         self.backend().attend(input, heads, segments)
     }
 
@@ -197,22 +197,22 @@ impl<K: OnCpu> Kernels for K {
         &self,
         d: &Tensor,
         input: &Qkv,
-        output: &Attended,
+        output: &AttentionOutput,
         heads: Heads,
         segments: &Segments,
     ) -> Result<Qkv> {
         self.backend().attend_backward(d, input, output, heads, segments)
     }
 
-    fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
+    fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput> {
         self.backend().attend_paged(input, heads, pages)
     }
 
-    fn sink(&self, attended: Attended, sinks: &Tensor) -> Result<Attended> {
+    fn sink(&self, attended: AttentionOutput, sinks: &Tensor) -> Result<AttentionOutput> {
         sinks::forward(attended, sinks)
     }
 
-    fn sink_backward(&self, d: &Tensor, attended: &Attended, sinks: &Tensor, d_sinks: &Tensor) -> Result<()> {
+    fn sink_backward(&self, d: &Tensor, attended: &AttentionOutput, sinks: &Tensor, d_sinks: &Tensor) -> Result<()> {
         self.add_rows(d_sinks, &sinks::backward(d, attended, sinks)?)
     }
 
@@ -293,7 +293,7 @@ impl<K: OnCpu> Kernels for K {
         Ok((values, d_logits))
     }
 
-    fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>> {
+    fn sample(&self, logits: &Tensor, draws: &[SampleRequest]) -> Result<Vec<SampledToken>> {
         logits::sample(logits, draws)
     }
 

@@ -3,13 +3,13 @@
 use candle_core::{DType, Result, Tensor};
 use rayon::prelude::*;
 
-use super::bfloat::{self, Unit};
+use super::bfloat::{self, Bf16Backend};
 use super::element::Precision;
-use super::elementwise::{add, in_type, zeros};
-use super::memory::{Output, Shared, write};
-use super::target::{Destination, Target};
+use super::elementwise::{add, cast, zeros};
+use super::memory::{SharedPtr, UninitTensor, write};
+use super::target::{Destination, GemmOutput};
 use super::{attention, attention_backward, gemm, int8};
-use crate::{Attended, Heads, Pages, Qkv, Segments, Stack, Weight, require};
+use crate::{AttentionOutput, Heads, PageTables, Qkv, Segments, Stack, Weight, require};
 
 /// The instructions that GEMMs and attention run on.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,7 +19,7 @@ pub enum GemmBackend {
     Widened,
     /// bfloat16 operands on instructions that multiply pairs of them: AMX, AVX512-BF16, or a model of those in
     /// software.
-    Paired(Unit),
+    Paired(Bf16Backend),
 }
 
 impl GemmBackend {
@@ -30,9 +30,9 @@ impl GemmBackend {
     pub fn matmul(self, a: &Tensor, b: &Weight, dtype: DType) -> Result<Tensor> {
         require!(dtype == DType::F32 || dtype == self.precision());
         match b {
-            Weight::Int8(b) => in_type(&int8::matmul(1.0, a, b)?, dtype),
-            Weight::Dense(b) if dtype == DType::F32 => new_product(a, b, |c| self.multiply(Destination::Wide(c), a, b)),
-            Weight::Dense(b) => new_product(a, b, |c| self.multiply(Destination::Narrow(c), a, b)),
+            Weight::Int8(b) => cast(&int8::matmul(1.0, a, b)?, dtype),
+            Weight::Dense(b) if dtype == DType::F32 => new_product(a, b, |c| self.multiply(Destination::F32(c), a, b)),
+            Weight::Dense(b) => new_product(a, b, |c| self.multiply(Destination::Bf16(c), a, b)),
         }
     }
 
@@ -42,7 +42,7 @@ impl GemmBackend {
         match b {
             Weight::Int8(b) => {
                 let product = int8::matmul(scale.unwrap_or(1.0), a, b)?;
-                if scale.is_some() { add(c, &product) } else { c.slice_set(&in_type(&product, c.dtype())?, 0, 0) }
+                if scale.is_some() { add(c, &product) } else { c.slice_set(&cast(&product, c.dtype())?, 0, 0) }
             }
             Weight::Dense(b) => write_either_type(c, scale, |c| self.multiply(c, a, b)),
         }
@@ -76,62 +76,67 @@ impl GemmBackend {
         let groups = d_b.split_rows(a, d, starts)?;
         write_product(d_b.matrix.dense()?, Some(1.0), |gradient| {
             groups.par_iter().try_for_each(|group| {
-                let destination = Destination::Wide(gradient).rows_from(d_b.first_row(group.index));
+                let destination = Destination::F32(gradient).rows_from(d_b.first_row(group.index));
                 self.multiply(destination, &group.input.t()?, &group.output)
             })
         })
     }
 
     fn multiply(self, c: Destination, a: &Tensor, b: &Tensor) -> Result<()> {
-        let a = &in_type(a, self.precision())?;
-        let b = &if self == Self::Float32 { b.clone() } else { in_type(b, DType::BF16)? };
+        let a = &cast(a, self.precision())?;
+        let b = &if self == Self::Float32 { b.clone() } else { cast(b, DType::BF16)? };
         match (self, c) {
-            (Self::Paired(unit), Destination::Wide(c)) => bfloat::gemm::multiply(unit, c, a, b),
-            (Self::Paired(unit), Destination::Narrow(c)) => bfloat::gemm::multiply(unit, c, a, b),
+            (Self::Paired(unit), Destination::F32(c)) => bfloat::gemm::multiply(unit, c, a, b),
+            (Self::Paired(unit), Destination::Bf16(c)) => bfloat::gemm::multiply(unit, c, a, b),
             _ => gemm::multiply(c, a, b),
         }
     }
 
-    pub fn attend(self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended> {
+    pub fn attend(self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<AttentionOutput> {
         if let Self::Paired(unit) = self {
             return bfloat::attention::packed(unit, input, heads, segments);
         }
-        let Attended { output, log_sum_exp } = attention::packed(&qkv_in_type(input, DType::F32)?, heads, segments)?;
-        Ok(Attended { output: in_type(&output, self.precision())?, log_sum_exp })
+        let AttentionOutput { output, log_sum_exp } =
+            attention::packed(&qkv_in_type(input, DType::F32)?, heads, segments)?;
+        Ok(AttentionOutput { output: cast(&output, self.precision())?, log_sum_exp })
     }
 
     pub fn attend_backward(
         self,
         d: &Tensor,
         input: &Qkv,
-        attended: &Attended,
+        attended: &AttentionOutput,
         heads: Heads,
         segments: &Segments,
     ) -> Result<Qkv> {
         if let Self::Paired(unit) = self {
             return bfloat::attention_backward::backward(unit, d, input, attended, heads, segments);
         }
-        let d = in_type(d, DType::F32)?;
+        let d = cast(d, DType::F32)?;
         let input = qkv_in_type(input, DType::F32)?;
         let attended =
-            Attended { output: in_type(&attended.output, DType::F32)?, log_sum_exp: attended.log_sum_exp.clone() };
+            AttentionOutput { output: cast(&attended.output, DType::F32)?, log_sum_exp: attended.log_sum_exp.clone() };
         qkv_in_type(&attention_backward::backward(&d, &input, &attended, heads, segments)?, self.precision())
     }
 
-    pub fn attend_paged(self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
+    pub fn attend_paged(self, input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput> {
         if let Self::Paired(unit) = self {
             return bfloat::attention::paged(unit, input, heads, pages);
         }
-        let input = Qkv { query: in_type(&input.query, DType::F32)?, ..input.clone() };
-        let Attended { output, log_sum_exp } = attention::paged(&input, heads, pages)?;
-        Ok(Attended { output: in_type(&output, self.precision())?, log_sum_exp })
+        let input = Qkv { query: cast(&input.query, DType::F32)?, ..input.clone() };
+        let AttentionOutput { output, log_sum_exp } = attention::paged(&input, heads, pages)?;
+        Ok(AttentionOutput { output: cast(&output, self.precision())?, log_sum_exp })
     }
 }
 
 /// Allocates the result of `a × b`, and has `multiply` fill it.
-fn new_product<T: Precision>(a: &Tensor, b: &Tensor, multiply: impl FnOnce(Target<T>) -> Result<()>) -> Result<Tensor> {
-    let mut c = Output::new((a.dim(0)?, b.dim(1)?));
-    multiply(Target { start: c.shared(), width: b.dim(1)?, scale: 1.0, add: false })?;
+fn new_product<T: Precision>(
+    a: &Tensor,
+    b: &Tensor,
+    multiply: impl FnOnce(GemmOutput<T>) -> Result<()>,
+) -> Result<Tensor> {
+    let mut c = UninitTensor::new((a.dim(0)?, b.dim(1)?));
+    multiply(GemmOutput { start: c.shared(), width: b.dim(1)?, scale: 1.0, add: false })?;
     // SAFETY: the tasks of a product cover `c`, and with `add` off each writes before it reads.
     unsafe { c.finish() }
 }
@@ -140,22 +145,22 @@ fn new_product<T: Precision>(a: &Tensor, b: &Tensor, multiply: impl FnOnce(Targe
 fn write_product<T: Precision>(
     c: &Tensor,
     scale: Option<f32>,
-    multiply: impl FnOnce(Target<T>) -> Result<()>,
+    multiply: impl FnOnce(GemmOutput<T>) -> Result<()>,
 ) -> Result<()> {
     let width = c.dim(1)?;
     let add = scale.is_some();
     let scale = scale.unwrap_or(1.0);
-    write(c, |c| multiply(Target { start: Shared(c.as_mut_ptr()), width, scale, add }))
+    write(c, |c| multiply(GemmOutput { start: SharedPtr(c.as_mut_ptr()), width, scale, add }))
 }
 
 /// Calls [`write_product`] for a `c` in float32 or bfloat16.
 fn write_either_type(c: &Tensor, scale: Option<f32>, multiply: impl FnOnce(Destination) -> Result<()>) -> Result<()> {
     match c.dtype() {
-        DType::F32 => write_product(c, scale, |c| multiply(Destination::Wide(c))),
-        _ => write_product(c, scale, |c| multiply(Destination::Narrow(c))),
+        DType::F32 => write_product(c, scale, |c| multiply(Destination::F32(c))),
+        _ => write_product(c, scale, |c| multiply(Destination::Bf16(c))),
     }
 }
 
 fn qkv_in_type(Qkv { query, key, value }: &Qkv, dtype: DType) -> Result<Qkv> {
-    Ok(Qkv { query: in_type(query, dtype)?, key: in_type(key, dtype)?, value: in_type(value, dtype)? })
+    Ok(Qkv { query: cast(query, dtype)?, key: cast(key, dtype)?, value: cast(value, dtype)? })
 }

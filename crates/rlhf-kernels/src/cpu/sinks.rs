@@ -7,11 +7,11 @@ use super::dispatch::here;
 use super::element::{Element, Precision, with_precision};
 use super::memory::{for_rows, from_rows, read, write};
 use super::simd::sum_pairs;
-use crate::Attended;
+use crate::AttentionOutput;
 
 /// Adds the sinks to attention that was computed without them. It rescales the output in place, and returns it with the
 /// new log-sum-exp.
-pub fn forward(attended: Attended, sinks: &Tensor) -> Result<Attended> {
+pub fn forward(attended: AttentionOutput, sinks: &Tensor) -> Result<AttentionOutput> {
     let [tokens, heads, size] = attended.sizes(sinks)?;
     let old_log_sum_exp = attended.log_sum_exp.contiguous()?;
     let sinks = read::<f32>(sinks)?;
@@ -34,11 +34,11 @@ pub fn forward(attended: Attended, sinks: &Tensor) -> Result<Attended> {
         );
         Ok(())
     }))?;
-    Ok(Attended { log_sum_exp: Tensor::from_vec(log_sum_exp, (tokens, heads), &Device::Cpu)?, ..attended })
+    Ok(AttentionOutput { log_sum_exp: Tensor::from_vec(log_sum_exp, (tokens, heads), &Device::Cpu)?, ..attended })
 }
 
 /// Returns each token's contribution to the sinks' gradient, as `[tokens, query heads]`.
-pub fn backward(d: &Tensor, attended: &Attended, sinks: &Tensor) -> Result<Tensor> {
+pub fn backward(d: &Tensor, attended: &AttentionOutput, sinks: &Tensor) -> Result<Tensor> {
     let [tokens, heads, size] = attended.sizes(sinks)?;
     let log_sum_exp = attended.log_sum_exp.contiguous()?;
     let sinks = read::<f32>(sinks)?;

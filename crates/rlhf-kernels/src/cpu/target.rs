@@ -5,14 +5,13 @@ use std::ops::Range;
 use half::bf16;
 
 use super::element::{Precision, convert};
-use super::memory::Shared;
+use super::memory::SharedPtr;
 use super::simd::prefetch;
 
 /// A row-major output matrix, `[a.rows, b.columns]`.
 #[derive(Clone, Copy)]
-// RENAME: GemmOutput
-pub struct Target<T = f32> {
-    pub start: Shared<T>,
+pub struct GemmOutput<T = f32> {
+    pub start: SharedPtr<T>,
     /// The row stride, in elements.
     pub width: usize,
     /// The factor on the product. It must be 1 unless `add` is set.
@@ -21,11 +20,11 @@ pub struct Target<T = f32> {
     pub add: bool,
 }
 
-impl<T> Target<T> {
+impl<T> GemmOutput<T> {
     /// Returns the submatrix that starts at this row and column.
     #[inline(always)]
     pub fn at(self, row: usize, column: usize) -> Self {
-        Self { start: Shared(self.start.at(row * self.width + column)), ..self }
+        Self { start: SharedPtr(self.start.at(row * self.width + column)), ..self }
     }
 }
 
@@ -33,24 +32,22 @@ impl<T> Target<T> {
 /// accumulated in a task's own float32 buffer, and rounded once.
 #[derive(Clone, Copy)]
 pub enum Destination {
-    // RENAME: F32
-    Wide(Target),
-    // RENAME: Bf16
-    Narrow(Target<bf16>),
+    F32(GemmOutput),
+    Bf16(GemmOutput<bf16>),
 }
 
 impl Destination {
     /// Returns the submatrix that starts at this row.
     pub fn rows_from(self, row: usize) -> Self {
         match self {
-            Self::Wide(c) => Self::Wide(c.at(row, 0)),
-            Self::Narrow(c) => Self::Narrow(c.at(row, 0)),
+            Self::F32(c) => Self::F32(c.at(row, 0)),
+            Self::Bf16(c) => Self::Bf16(c.at(row, 0)),
         }
     }
 
     /// The number of float32 accumulators that a task needs for this many results.
     pub fn accumulator_len(self, results: usize) -> usize {
-        if let Self::Narrow(_) = self { results } else { 0 }
+        if let Self::Bf16(_) = self { results } else { 0 }
     }
 
     /// Returns the float32 matrix in which to accumulate `region`, starting at the region's corner.
@@ -59,11 +56,11 @@ impl Destination {
     /// # Safety
     /// The region must lie within the output, and no other task may access it.
     #[inline(always)]
-    pub unsafe fn open(self, region: &OutputRegion, accumulators: &mut [f32], has_partial_sums: bool) -> Target {
+    pub unsafe fn open(self, region: &OutputRegion, accumulators: &mut [f32], has_partial_sums: bool) -> GemmOutput {
         let OutputRegion { rows, columns } = region;
         let c = match self {
-            Self::Wide(c) => return Target { add: c.add || has_partial_sums, ..c.at(rows.start, columns.start) },
-            Self::Narrow(c) => c,
+            Self::F32(c) => return GemmOutput { add: c.add || has_partial_sums, ..c.at(rows.start, columns.start) },
+            Self::Bf16(c) => c,
         };
         let width = columns.len();
         let accumulators = &mut accumulators[..rows.len() * columns.len()];
@@ -78,7 +75,12 @@ impl Destination {
                 }
             }
         }
-        Target { start: Shared(accumulators.as_mut_ptr()), width, scale: c.scale, add: c.add || has_partial_sums }
+        GemmOutput {
+            start: SharedPtr(accumulators.as_mut_ptr()),
+            width,
+            scale: c.scale,
+            add: c.add || has_partial_sums,
+        }
     }
 
     /// Rounds the accumulators into a bfloat16 output. Call this once the whole inner dimension has been accumulated.
@@ -88,7 +90,7 @@ impl Destination {
     #[inline(always)]
     pub unsafe fn close(self, region: &OutputRegion, accumulators: &[f32]) {
         let OutputRegion { rows, columns } = region;
-        let Self::Narrow(c) = self else { return };
+        let Self::Bf16(c) = self else { return };
         for (row, sums) in rows.clone().zip(accumulators.chunks_exact(columns.len())) {
             let start = c.at(row, columns.start).start;
             for (column, &sum) in sums.iter().enumerate() {

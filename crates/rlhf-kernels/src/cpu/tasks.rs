@@ -15,16 +15,14 @@ pub fn threads_for(multiplications: usize) -> usize {
 }
 
 /// Splits `0..total` into `count` nearly equal ranges, at multiples of `alignment`, and returns range `index`.
-// RENAME: split_range
-pub fn part(index: usize, count: usize, total: usize, alignment: usize) -> Range<usize> {
+pub fn split_range(index: usize, count: usize, total: usize, alignment: usize) -> Range<usize> {
     let cut = |index: usize| (total.div_ceil(alignment) * index / count * alignment).min(total);
     cut(index)..cut(index + 1)
 }
 
 /// Runs `task(0)` to `task(count - 1)` in parallel. Tasks start in order, so small tasks at the end balance the
 /// threads' load.
-// RENAME: run_tasks
-pub fn for_tasks(count: usize, task: impl Fn(usize) + Send + Sync) {
+pub fn run_tasks(count: usize, task: impl Fn(usize) + Send + Sync) {
     let next = AtomicUsize::new(0);
     let work = |_| std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&at| at < count).for_each(&task);
     match count.min(rayon::current_num_threads()) {

@@ -7,13 +7,13 @@ use super::launch::{Grid, launch, pointer};
 use super::{Cuda, rows};
 use crate::layout::cached;
 use crate::layout::tiles::{TILE, Tiles};
-use crate::{Attended, Heads, Kernels, Qkv, Segments, require};
+use crate::{AttentionOutput, Heads, Kernels, Qkv, Segments, require};
 
 pub fn backward(
     cuda: &Cuda,
     d: &Tensor,
     input: &Qkv,
-    attended: &Attended,
+    attended: &AttentionOutput,
     heads: Heads,
     segments: &Segments,
 ) -> Result<Qkv> {

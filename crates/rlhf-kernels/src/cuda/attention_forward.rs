@@ -6,8 +6,8 @@ use candle_core::{DType, Result, Tensor};
 use super::Cuda;
 use super::launch::{Grid, Pointer, launch, pointer};
 use crate::layout::cached;
-use crate::layout::unshared::{KeyCopies, Unshared};
-use crate::{Attended, Heads, Qkv, Segments, require};
+use crate::layout::unshared::{KeyCopies, VarlenLaunch};
+use crate::{AttentionOutput, Heads, Qkv, Segments, require};
 
 /// This must match `TILE_THREADS` in `attention_tiles.cuh`.
 pub const TILE_THREADS: usize = 128;
@@ -33,7 +33,7 @@ pub fn window(heads: Heads) -> usize {
     heads.window.unwrap_or(1 << 31)
 }
 
-pub fn attend(cuda: &Cuda, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended> {
+pub fn attend(cuda: &Cuda, input: &Qkv, heads: Heads, segments: &Segments) -> Result<AttentionOutput> {
     let tokens = input.tokens(heads, segments)?;
     require!(tokens == input.key.dim(0)?);
     let output = cuda.empty(input.query.shape(), DType::BF16)?;
@@ -44,7 +44,7 @@ pub fn attend(cuda: &Cuda, input: &Qkv, heads: Heads, segments: &Segments) -> Re
         (64 | 128, None) => super::flash::forward,
         _ => forward,
     };
-    for layout in cached(&segments.unshared, || Ok(Unshared::launches(segments)))? {
+    for layout in cached(&segments.unshared, || Ok(VarlenLaunch::launches(segments)))? {
         let [key, value] = match &layout.copies {
             Some(copies) => copy_keys_and_values(cuda, input, copies)?,
             None => [input.key.clone(), input.value.clone()],
@@ -61,7 +61,7 @@ pub fn attend(cuda: &Cuda, input: &Qkv, heads: Heads, segments: &Segments) -> Re
         // SAFETY: the shapes and the alignment are checked above.
         unsafe { forward(cuda, pointers, tokens, heads, layout) }?;
     }
-    Ok(Attended { output, log_sum_exp: log_sum_exp.t()? })
+    Ok(AttentionOutput { output, log_sum_exp: log_sum_exp.t()? })
 }
 
 /// Gives each segment its own contiguous copy of the keys and values that it attends to, including any shared prefix.
@@ -90,7 +90,7 @@ unsafe fn forward(
     pointers: AttentionPointers,
     tokens: usize,
     heads: Heads,
-    layout: &Unshared,
+    layout: &VarlenLaunch,
 ) -> Result<()> {
     let kernel = match heads.size {
         64 => "attend_64",

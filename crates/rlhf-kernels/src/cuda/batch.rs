@@ -13,7 +13,7 @@ use super::logits::{DRAW_WORDS, draw_words};
 use crate::decode::Download;
 use crate::layout::cached;
 use crate::workspace::split_floats;
-use crate::{Cache, DecodeBatch, DecodeRow, Draw, SampledToken, Step, Token, require};
+use crate::{CacheKind, DecodeBatch, DecodeOutput, DecodeRow, InputToken, SampleRequest, SampledToken, require};
 
 /// This and `PADDING` must match the constants in `decode.cuh`.
 const SAMPLED_FLAG: u32 = 1 << 31;
@@ -25,8 +25,7 @@ const LAYER_WORDS: usize = 4;
 const ROW_WORDS: usize = 5;
 
 /// The device memory of a decode batch. Its addresses never change, so a CUDA graph can read it.
-// RENAME: DeviceBatch
-pub struct Uploaded {
+pub struct DeviceBatch {
     /// The encoded batch. It holds each layer's cache addresses, every row's sampling parameters, one array for each of
     /// the rows' other fields, and then the page tables.
     pub words: Tensor,
@@ -37,44 +36,42 @@ pub struct Uploaded {
 }
 
 /// Pointers into the encoded batch.
-// RENAME: BatchPointers
-pub struct Parts {
+pub struct BatchPointers {
     pub draws: Pointer,
     pub positions: Pointer,
     /// The fields of the `Batch` struct in `decode.cuh`.
     pub batch: [u64; 5],
 }
 
-impl Uploaded {
+impl DeviceBatch {
     /// Returns the device memory of `batch`, and allocates it on first use.
     pub fn of<'a>(cuda: &Cuda, batch: &'a DecodeBatch) -> Result<&'a Self> {
         let uploaded = cached(&batch.uploaded, || {
             let words =
-                batch.layers.len() * LAYER_WORDS + batch.most_rows * (DRAW_WORDS + ROW_WORDS + 2 * batch.most_pages);
-            let splits = cuda.empty(split_floats(batch.heads, batch.most_rows), DType::F32)?;
+                batch.layers.len() * LAYER_WORDS + batch.max_rows * (DRAW_WORDS + ROW_WORDS + 2 * batch.max_pages);
+            let splits = cuda.empty(split_floats(batch.heads, batch.max_rows), DType::F32)?;
             Ok(Box::new(Self { words: cuda.empty(words, DType::U32)?, splits, staging: Mutex::default() }))
         })?;
         uploaded.downcast_ref().ok_or_else(|| candle_core::Error::msg("the batch belongs to another device"))
     }
 
     /// Returns the pointers that the kernels of `layer` need.
-    // RENAME: pointers
-    pub fn parts(&self, batch: &DecodeBatch, layer: usize) -> Result<Parts> {
+    pub fn pointers(&self, batch: &DecodeBatch, layer: usize) -> Result<BatchPointers> {
         require!(layer < batch.layers.len());
         let start = address(&self.words)?;
         let draws = start + (4 * batch.layers.len() * LAYER_WORDS) as u64;
         // Each of the rows' fields is an array of words, in the order in which `encode` writes them.
-        let field = |index: usize| draws + (4 * batch.most_rows * (DRAW_WORDS + index)) as u64;
+        let field = |index: usize| draws + (4 * batch.max_rows * (DRAW_WORDS + index)) as u64;
         let tokens = field(0);
         let positions = field(1);
         let starts = match batch.layers[layer] {
-            Cache::Pages | Cache::Latent => field(2),
-            Cache::Window(_) => field(3),
-            Cache::State(_) => field(4),
+            CacheKind::Pages | CacheKind::Latent => field(2),
+            CacheKind::Window(_) => field(3),
+            CacheKind::State(_) => field(4),
         };
         let pages = field(ROW_WORDS);
         let cache = start + (4 * layer * LAYER_WORDS) as u64;
-        Ok(Parts {
+        Ok(BatchPointers {
             draws: Pointer(draws),
             positions: Pointer(positions),
             batch: [tokens, positions, starts, pages, cache],
@@ -83,8 +80,8 @@ impl Uploaded {
 
     /// Returns the kernels' `Batch` struct for an attention layer. Fails if the layer is recurrent.
     pub fn pages(&self, batch: &DecodeBatch, layer: usize) -> Result<[u64; 5]> {
-        require!(!matches!(batch.layers.get(layer), Some(Cache::State(_))));
-        Ok(self.parts(batch, layer)?.batch)
+        require!(!matches!(batch.layers.get(layer), Some(CacheKind::State(_))));
+        Ok(self.pointers(batch, layer)?.batch)
     }
 }
 
@@ -93,15 +90,15 @@ fn encode(batch: &DecodeBatch) -> Result<Vec<u32>> {
     let addresses: Vec<u64> = batch.cache.iter().flatten().map(address).collect::<Result<_>>()?;
     let mut words: Vec<u32> = addresses.into_iter().flat_map(bytemuck::cast::<u64, [u32; 2]>).collect();
     words.resize(batch.layers.len() * LAYER_WORDS, 0);
-    let rows = || batch.rows.iter().map(Some).chain(std::iter::repeat(None)).take(batch.most_rows);
+    let rows = || batch.rows.iter().map(Some).chain(std::iter::repeat(None)).take(batch.max_rows);
     let sampling_words = |(index, row): (usize, Option<&DecodeRow>)| match row {
-        Some(row) => draw_words(Draw { row: index, uniform: row.uniform, sampling: row.sampling }),
+        Some(row) => draw_words(SampleRequest { row: index, uniform: row.uniform, sampling: row.sampling }),
         None => [0; DRAW_WORDS],
     };
     words.extend(rows().enumerate().flat_map(sampling_words));
-    words.extend(rows().map(|row| match row.map_or(Token::Known(0), |row| row.token) {
-        Token::Known(token) => token & !SAMPLED_FLAG,
-        Token::Drawn(earlier) => SAMPLED_FLAG | earlier as u32,
+    words.extend(rows().map(|row| match row.map_or(InputToken::Known(0), |row| row.token) {
+        InputToken::Known(token) => token & !SAMPLED_FLAG,
+        InputToken::Sampled(earlier) => SAMPLED_FLAG | earlier as u32,
     }));
     words.extend(rows().map(|row| row.map_or(0, |row| row.position as u32)));
     let mut pages = Vec::<u32>::new();
@@ -145,12 +142,12 @@ impl Drop for StagingBuffer {
 }
 
 fn note_count(batch: &DecodeBatch) -> usize {
-    batch.notes.as_ref().map_or(0, Tensor::elem_count)
+    batch.routes.as_ref().map_or(0, Tensor::elem_count)
 }
 
 /// Starts uploading a step's batch.
 pub fn upload(cuda: &Cuda, batch: &DecodeBatch) -> Result<()> {
-    let uploaded = Uploaded::of(cuda, batch)?;
+    let uploaded = DeviceBatch::of(cuda, batch)?;
     let words = encode(batch)?;
     let result_bytes = 4 * (batch.sampled.elem_count() + note_count(batch));
     require!(words.len() <= uploaded.words.elem_count());
@@ -175,7 +172,7 @@ pub fn upload(cuda: &Cuda, batch: &DecodeBatch) -> Result<()> {
 
 /// Starts downloading the results of the step that was uploaded last.
 pub fn download(cuda: &Cuda, batch: &DecodeBatch) -> Result<Box<dyn Download>> {
-    let pool = Uploaded::of(cuda, batch)?.staging.lock().unwrap_or_else(PoisonError::into_inner);
+    let pool = DeviceBatch::of(cuda, batch)?.staging.lock().unwrap_or_else(PoisonError::into_inner);
     let Some(staging) = pool.last().filter(|staging| Arc::strong_count(staging) == 1).cloned() else {
         candle_core::bail!("a step's tokens are read once")
     };
@@ -189,7 +186,7 @@ pub fn download(cuda: &Cuda, batch: &DecodeBatch) -> Result<Box<dyn Download>> {
         unsafe { sys::cuMemcpyDtoHAsync_v2(target as _, address(source)?, 4 * words, stream) }.result().w()
     };
     copy(&batch.sampled, 0, token_words)?;
-    if let Some(notes) = &batch.notes {
+    if let Some(notes) = &batch.routes {
         copy(notes, token_words, note_words)?;
     }
     staging.done.record(&cuda.stream).w()?;
@@ -203,13 +200,13 @@ struct PendingDownload {
 }
 
 impl Download for PendingDownload {
-    fn wait(self: Box<Self>) -> Result<Step> {
+    fn wait(self: Box<Self>) -> Result<DecodeOutput> {
         let StagingBuffer { start, started, done } = &*self.staging;
         done.synchronize().w()?;
         // SAFETY: the copies have written this many words, and no other copy starts while `self` holds the buffer.
         let words = unsafe { std::slice::from_raw_parts(*start as *const u32, self.token_words + self.note_words) };
         let (fields, notes) = words.split_at(self.token_words);
         let time = Duration::from_secs_f32(started.elapsed_ms(done).w()?.max(0.0) / 1e3);
-        Ok(Step::new(bytemuck::cast_slice(fields), notes.into(), time))
+        Ok(DecodeOutput::new(bytemuck::cast_slice(fields), notes.into(), time))
     }
 }

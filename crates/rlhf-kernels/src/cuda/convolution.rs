@@ -12,8 +12,7 @@ use crate::{Gradient, Kernels, Scan, require};
 const ROWS_PER_THREAD: usize = 32;
 
 /// Encodes the kernels' `Convolution` struct.
-// RENAME: kernel_argument
-pub fn described(x: &Tensor, weight: &Tensor) -> Result<[u64; 4]> {
+pub fn kernel_argument(x: &Tensor, weight: &Tensor) -> Result<[u64; 4]> {
     let [_, channels, taps] = convolved_sizes(x, weight)?;
     let [data, is_bf16, ..] = x.encode()?;
     Ok([data, is_bf16, pointer(weight, DType::F32)?.0, bytemuck::cast([channels as u32, taps as u32])])
@@ -24,7 +23,7 @@ pub fn forward(cuda: &Cuda, x: &Tensor, weight: &Tensor, states: &Tensor, scan: 
     let lists = ScanLists::of(scan)?;
     scan.check(tokens, states, (taps - 1) * channels)?;
     let out = cuda.empty(x.shape(), x.dtype())?;
-    let convolution = described(x, weight)?;
+    let convolution = kernel_argument(x, weight)?;
     let before = cuda.indices(&lists.before)?;
     let after = cuda.indices(&lists.after)?;
     // SAFETY: the scan covers these rows, and the table has a row for each of its states.
@@ -44,8 +43,8 @@ pub fn backward(
 ) -> Result<Tensor> {
     let [tokens, channels, taps] = convolved_sizes(x, weight)?;
     let lists = ScanLists::of(scan)?;
-    let convolution = described(x, weight)?;
-    require!(d.dims() == x.dims() && scan.tokens() == tokens && scan.is_whole());
+    let convolution = kernel_argument(x, weight)?;
+    require!(d.dims() == x.dims() && scan.tokens() == tokens && scan.has_no_cached_state());
     if let Some(d_weight) = d_weight {
         let strips = tokens.div_ceil(ROWS_PER_THREAD);
         let partials = cuda.empty((strips, channels * taps), DType::F32)?;

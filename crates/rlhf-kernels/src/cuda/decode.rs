@@ -4,12 +4,12 @@
 use candle_core::{DType, Error, Result, Tensor};
 
 use super::attention_forward::window;
-use super::batch::Uploaded;
+use super::batch::DeviceBatch;
 use super::grouped::{Grouping, matmul_streaming};
-use super::launch::{Grid, THREADS, WARP, address, columns, floats, launch, pointer};
+use super::launch::{Grid, THREADS, WARP, address, f32_pointer, launch, pointer, strided_buffer};
 use super::{Cuda, blas, convolution, delta, elementwise, experts, logits, norm, rows};
-use crate::workspace::most_splits;
-use crate::{Cache, CacheQkv, DecodeBatch, Kernels, NormKind, Op, Qkv, require};
+use crate::workspace::max_splits;
+use crate::{CacheKind, CacheQkv, DecodeBatch, Kernels, NormKind, Op, Qkv, require};
 
 /// The query heads of one KV head that a thread block handles. This and the largest head size must match
 /// `attention_paged.cuh`.
@@ -17,7 +17,7 @@ const GROUP_ROWS: usize = 16;
 pub const LARGEST_HEAD: usize = 1024;
 
 pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
-    let uploaded = Uploaded::of(cuda, batch)?;
+    let uploaded = DeviceBatch::of(cuda, batch)?;
     match op {
         Op::Embed { x, table, first, positions } => {
             let rows = checked_rows(x, batch)?;
@@ -30,7 +30,7 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
                 None => 0,
             };
             let grid = Grid::chunks(rows, width);
-            let parts = uploaded.parts(batch, 0)?.batch;
+            let parts = uploaded.pointers(batch, 0)?.batch;
             let sampled = pointer(&batch.sampled, DType::F32)?;
             // SAFETY: the batch has room for `rows` rows, and the kernel stays within both tables.
             unsafe {
@@ -42,7 +42,7 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
         Op::Rotation { rotation, rope } => {
             checked_rows(&rotation.cos, batch)?;
             // SAFETY: the batch has a position for each of these rows.
-            unsafe { elementwise::rotation(cuda, rotation, rope, uploaded.parts(batch, 0)?.positions) }
+            unsafe { elementwise::rotation(cuda, rotation, rope, uploaded.pointers(batch, 0)?.positions) }
         }
         Op::Norm { out, x, residual, norm } => norm::forward(cuda, out, x, residual.as_ref(), norm),
         Op::Matmul { c, a, b } => blas::gemm(cuda, 1.0, a, b.dense()?, 0.0, c),
@@ -55,22 +55,22 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
         Op::Convolve { out, x, weight, layer } => {
             let rows = checked_rows(x, batch)?;
             let channels = x.dim(1)?;
-            let arguments = convolution::described(x, weight)?;
+            let arguments = convolution::kernel_argument(x, weight)?;
             require!(out.dims() == x.dims());
             require_states(batch, *layer, 0, (weight.dim(2)? - 1) * channels)?;
-            let parts = uploaded.parts(batch, *layer)?.batch;
+            let parts = uploaded.pointers(batch, *layer)?.batch;
             // SAFETY: the shapes are checked above, and the batch has checked its states against its cache.
             unsafe { launch!(cuda, "convolve_step", Grid::chunks(rows, channels), out, arguments, parts, rows) }
         }
         Op::DeltaRule { out, input, layer } => {
             let rows = checked_rows(&input.qkv, batch)?;
-            let (arguments, heads) = delta::described(input)?;
+            let (arguments, heads) = delta::kernel_arguments(input)?;
             require!(out.dims() == [rows, input.heads.value_width()]);
             require_states(batch, *layer, 1, input.heads.state_width())?;
-            let grid = delta::lines(rows * input.heads.value, input.heads.value_size);
+            let grid = delta::line_grid(rows * input.heads.value, input.heads.value_size);
             // SAFETY: as for the convolution.
             unsafe {
-                launch!(cuda, "delta_rule_step", grid, out, arguments, heads, uploaded.parts(batch, *layer)?.batch)
+                launch!(cuda, "delta_rule_step", grid, out, arguments, heads, uploaded.pointers(batch, *layer)?.batch)
             }
         }
         Op::Concatenate { out, parts } => rows::concatenate(cuda, out, parts),
@@ -91,7 +91,7 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
         Op::Sample { logits } => {
             let out = batch.sampled.narrow(0, 0, checked_rows(logits, batch)?)?;
             // SAFETY: the batch has a sample request for each of these rows, which points to that row.
-            unsafe { logits::sample_into(cuda, &out, logits, uploaded.parts(batch, 0)?.draws) }
+            unsafe { logits::sample_into(cuda, &out, logits, uploaded.pointers(batch, 0)?.draws) }
         }
         Op::Collective(run) => run().map_err(|error| Error::msg(format!("{error:#}"))),
     }
@@ -100,17 +100,17 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
 /// Returns the number of rows of `x`, after checking that it covers the batch and is within the batch's capacity.
 fn checked_rows(x: &Tensor, batch: &DecodeBatch) -> Result<usize> {
     let rows = x.dims2()?.0;
-    require!((batch.rows.len()..=batch.most_rows).contains(&rows));
+    require!((batch.rows.len()..=batch.max_rows).contains(&rows));
     Ok(rows)
 }
 
 /// Checks that one of a layer's two cache tables holds recurrent states of this width.
 fn require_states(batch: &DecodeBatch, layer: usize, table: usize, width: usize) -> Result<()> {
-    require!(matches!(batch.layers.get(layer), Some(Cache::State(widths)) if widths[table] == width));
+    require!(matches!(batch.layers.get(layer), Some(CacheKind::State(widths)) if widths[table] == width));
     Ok(())
 }
 
-fn cache_qkv(cuda: &Cuda, op: &CacheQkv, batch: &DecodeBatch, uploaded: &Uploaded) -> Result<()> {
+fn cache_qkv(cuda: &Cuda, op: &CacheQkv, batch: &DecodeBatch, uploaded: &DeviceBatch) -> Result<()> {
     let CacheQkv { query: out, layer, projected: Qkv { query, key, value }, biases, head_norms, rotation } = op;
     let rows = checked_rows(out, batch)?;
     let heads = batch.heads;
@@ -123,11 +123,11 @@ fn cache_qkv(cuda: &Cuda, op: &CacheQkv, batch: &DecodeBatch, uploaded: &Uploade
     let parts = uploaded.pages(batch, *layer)?;
     let projected = |index: usize, x: &Tensor| {
         let width = heads.widths()[index];
-        let ([data, is_bf16], stride) = columns(x)?;
+        let ([data, is_bf16], stride) = strided_buffer(x)?;
         require!(x.dims() == [rows, width]);
-        let bias = floats(biases[index].as_ref(), width)?.0;
-        let weight = floats(norms.get(index).map(|norm| &norm.weight), heads.size)?.0;
-        let count = if index == 2 && batch.layers[*layer] == Cache::Latent { 0 } else { width / heads.size };
+        let bias = f32_pointer(biases[index].as_ref(), width)?.0;
+        let weight = f32_pointer(norms.get(index).map(|norm| &norm.weight), heads.size)?.0;
+        let count = if index == 2 && batch.layers[*layer] == CacheKind::Latent { 0 } else { width / heads.size };
         Ok([data, is_bf16, stride as u64, count as u64, bias, weight])
     };
     let queries = projected(0, query)?;
@@ -138,11 +138,11 @@ fn cache_qkv(cuda: &Cuda, op: &CacheQkv, batch: &DecodeBatch, uploaded: &Uploade
         None => 0,
     };
     require!(2 * half <= heads.size);
-    let cos = floats(rotation.as_ref().map(|angles| &angles.cos), rows * half)?.0;
-    let sin = floats(rotation.as_ref().map(|angles| &angles.sin), rows * half)?.0;
+    let cos = f32_pointer(rotation.as_ref().map(|angles| &angles.cos), rows * half)?.0;
+    let sin = f32_pointer(rotation.as_ref().map(|angles| &angles.sin), rows * half)?.0;
     let angles = [cos, sin, half as u64];
     let (epsilon, gain) = norms.first().map_or((0.0, 0.0), |norm| (norm.epsilon, norm.offset));
-    let grid = Grid::of((rows * (heads.query + 2 * heads.key)).div_ceil(THREADS / WARP), THREADS);
+    let grid = Grid::new((rows * (heads.query + 2 * heads.key)).div_ceil(THREADS / WARP), THREADS);
     // SAFETY: the shapes are checked above, and the batch has checked its rows against its cache.
     unsafe {
         launch!(cuda, "cache_qkv", grid, out, queries, keys, values, epsilon, gain, angles, parts, rows, heads.size)
@@ -158,16 +158,16 @@ fn attend(
     layer: usize,
     sinks: Option<&Tensor>,
     batch: &DecodeBatch,
-    uploaded: &Uploaded,
+    uploaded: &DeviceBatch,
 ) -> Result<()> {
     let rows = checked_rows(query, batch)?;
     let parts = uploaded.pages(batch, layer)?;
     let heads = batch.heads_of(layer);
     let queries = pointer(query, cuda.precision())?;
     require!(query.dims() == [rows, heads.query_width()] && out.dims() == query.dims() && heads.size <= LARGEST_HEAD);
-    let split_count = most_splits(heads, rows);
+    let split_count = max_splits(heads, rows);
     let outputs = address(&uploaded.splits)?;
-    let sinks = floats(sinks, heads.query)?;
+    let sinks = f32_pointer(sinks, heads.query)?;
     let log_sum_exp = outputs + (4 * rows * split_count * heads.query_width()) as u64;
     let [counts, rest]: [u64; 2] =
         bytemuck::cast([split_count as u32, heads.query as u32, heads.key as u32, heads.scale.to_bits()]);
@@ -183,7 +183,14 @@ fn attend(
     unsafe {
         match on_tensor_cores {
             Some(kernel) => {
-                launch!(cuda, kernel, grid(heads.key * heads.group().div_ceil(GROUP_ROWS)), queries, parts, splits)
+                launch!(
+                    cuda,
+                    kernel,
+                    grid(heads.key * heads.queries_per_kv_head().div_ceil(GROUP_ROWS)),
+                    queries,
+                    parts,
+                    splits
+                )
             }
             None => launch!(cuda, "attend_split_any", grid(heads.query), query, parts, splits, heads.size),
         }?;

@@ -14,19 +14,17 @@ use crate::{DeltaHeads, DeltaInput, Gradient, Kernels, Scan, require};
 /// The lanes in a *line*, which hold one vector of a head. This must match `LINE` in `delta.cuh`.
 const LINE: usize = 16;
 const THREADS: usize = 128;
-const _: () = assert!(LINE * CHUNK == DeltaHeads::LARGEST);
+const _: () = assert!(LINE * CHUNK == DeltaHeads::MAX_SIZE);
 
 /// Returns a grid of `blocks` rows, each with at least `lines` lines.
-// RENAME: line_grid
-pub fn lines(blocks: usize, lines: usize) -> Grid {
+pub fn line_grid(blocks: usize, lines: usize) -> Grid {
     Grid { blocks: [blocks, lines.div_ceil(THREADS / LINE)], threads: THREADS }
 }
 
 /// Encodes the kernels' `DeltaInput` and `DeltaHeads` structs.
-// RENAME: kernel_arguments
-pub fn described(input: &DeltaInput) -> Result<([u64; 8], [u64; 2])> {
+pub fn kernel_arguments(input: &DeltaInput) -> Result<([u64; 8], [u64; 2])> {
     let DeltaHeads { key, value, key_size, value_size } = input.heads;
-    require!(key_size.max(value_size) <= DeltaHeads::LARGEST && input.tokens()? > 0);
+    require!(key_size.max(value_size) <= DeltaHeads::MAX_SIZE && input.tokens()? > 0);
     let [qkv, qkv_is_bf16, ..] = input.qkv.encode()?;
     let [interval, interval_is_bf16, ..] = input.interval.encode()?;
     let [strength, strength_is_bf16, ..] = input.strength.encode()?;
@@ -53,7 +51,7 @@ impl<'a> PreparedChunks<'a> {
     fn prepare(cuda: &'a Cuda, input: &'a DeltaInput, scan: &'a Scan) -> Result<Self> {
         let tokens = input.tokens()?;
         require!(scan.tokens() == tokens && input.qkv.dtype() == cuda.precision());
-        let (operands, heads) = described(input)?;
+        let (operands, heads) = kernel_arguments(input)?;
         let lists = ScanLists::of(scan)?;
         let allocate = |&floats: &usize| cuda.empty((tokens, input.heads.value, floats), DType::F32);
         let buffers = DELTA_PREPARED.iter().map(allocate).collect::<Result<Vec<_>>>()?;
@@ -62,7 +60,7 @@ impl<'a> PreparedChunks<'a> {
         let chunks = Self { cuda, input, lists, prepared, heads, _buffers: buffers };
         let kernel = chunks.kernel_for_precision("delta_prepare_bf16", "delta_prepare_f32");
         // SAFETY: the scan covers these rows, and the buffers have space for each of them.
-        unsafe { launch!(cuda, kernel, chunks.grid(scan.runs.len(), 1), prepared, operands, heads) }?;
+        unsafe { launch!(cuda, kernel, chunks.grid(scan.chunks.len(), 1), prepared, operands, heads) }?;
         Ok(chunks)
     }
 
@@ -116,8 +114,8 @@ pub fn backward(
 ) -> Result<[Tensor; 3]> {
     let sizes = input.heads;
     let tokens = input.tokens()?;
-    let runs = scan.runs.len();
-    require!(d.dims() == [tokens, sizes.value_width()] && scan.is_whole());
+    let runs = scan.chunks.len();
+    require!(d.dims() == [tokens, sizes.value_width()] && scan.has_no_cached_state());
     let chunks = PreparedChunks::prepare(cuda, input, scan)?;
 
     let errors = cuda.empty((tokens, sizes.value_width()), DType::F32)?;
@@ -125,7 +123,7 @@ pub fn backward(
     let states = cuda.empty((scan.states(), sizes.state_width()), DType::F32)?;
     let d_states = cuda.empty((runs, sizes.state_width()), DType::F32)?;
     let d_normalized = cuda.empty((tokens, sizes.value, 2, sizes.key_size), DType::F32)?;
-    let d_log_decays = cuda.empty((tokens, sizes.value, DeltaHeads::LARGEST / TILE), DType::F32)?;
+    let d_log_decays = cuda.empty((tokens, sizes.value, DeltaHeads::MAX_SIZE / TILE), DType::F32)?;
     // These are the fields of the kernels' `DeltaWork` struct.
     let work = [
         address(&errors)?,
@@ -139,7 +137,7 @@ pub fn backward(
     let d_qkv = cuda.empty(input.qkv.shape(), input.qkv.dtype())?;
     let d_gates = cuda.empty((3, tokens, sizes.value), DType::F32)?;
 
-    let (operands, heads) = described(input)?;
+    let (operands, heads) = kernel_arguments(input)?;
     let gates = pointer(&d_gates, DType::F32)?;
     let d = chunks.activations(d)?;
     let qkv = chunks.activations(&input.qkv)?;
@@ -153,8 +151,8 @@ pub fn backward(
             launch!(cuda, value_kernel, grid, d, work, chunks.prepared, qkv, heads, cuda.indices(level)?)?;
         }
         launch!(cuda, key_kernel, chunks.grid(runs, sizes.key_size), d, work, chunks.prepared, qkv, heads)?;
-        launch!(cuda, "delta_gates_backward", lines(tokens, sizes.value), gates, &d_qkv, work, operands, heads)?;
-        launch!(cuda, "delta_units_backward", lines(tokens, 2 * sizes.key), &d_qkv, work, operands, heads)?;
+        launch!(cuda, "delta_gates_backward", line_grid(tokens, sizes.value), gates, &d_qkv, work, operands, heads)?;
+        launch!(cuda, "delta_units_backward", line_grid(tokens, 2 * sizes.key), &d_qkv, work, operands, heads)?;
     }
     let d_interval = d_gates.get(0)?;
     let d_strength = d_gates.get(1)?;

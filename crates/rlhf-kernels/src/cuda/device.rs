@@ -16,7 +16,7 @@ use super::launch::address;
 use super::transfer::Transfers;
 use super::{Cuda, batch, blas, graph};
 use crate::decode::{Download, Graph};
-use crate::device::{Description, Gpu, Memory, Upload};
+use crate::device::{Gpu, GpuInfo, GpuMemory, Upload};
 use crate::{DecodeBatch, Heads, Kernels, Op, Reference};
 
 const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
@@ -60,7 +60,7 @@ impl Cuda {
             transfers: Transfers::new(&candle)?,
             _blas_workspace: blas::configure(&candle)?,
             reference: Reference { device, precision },
-            description: Description { ordinal, name, id, capability, bytes, bandwidth },
+            description: GpuInfo { ordinal, name, id, capability, bytes, bandwidth },
             functions: Mutex::default(),
             is_marked: false.into(),
             candle,
@@ -111,15 +111,15 @@ fn load_kernels(context: &Arc<CudaContext>, image: Option<&Path>) -> Result<Arc<
 }
 
 impl Gpu for Cuda {
-    fn description(&self) -> &Description {
+    fn description(&self) -> &GpuInfo {
         &self.description
     }
 
-    fn memory(&self) -> Result<Memory> {
+    fn memory(&self) -> Result<GpuMemory> {
         self.synchronize()?;
         let reserved = self.pool_attribute(PoolAttribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
         let unused = reserved.saturating_sub(self.pool_attribute(PoolAttribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?);
-        Ok(Memory {
+        Ok(GpuMemory {
             free: self.stream.context().mem_get_info()?.0 as u64 + unused,
             peak_used: self.pool_attribute(PoolAttribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH)?,
             peak_reserved: self.pool_attribute(PoolAttribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)?,
@@ -130,7 +130,7 @@ impl Gpu for Cuda {
         Ok(self.stream.synchronize()?)
     }
 
-    fn mark(&self, phase: Option<&str>) {
+    fn mark_phase(&self, phase: Option<&str>) {
         if self.is_marked.swap(phase.is_some(), Ordering::Relaxed) {
             nvtx::range_pop!();
         }
@@ -178,7 +178,7 @@ impl Gpu for Cuda {
         batch::download(self, batch)
     }
 
-    fn record(&self, ops: &[Op], batch: &DecodeBatch) -> Result<Box<dyn Graph>> {
+    fn capture(&self, ops: &[Op], batch: &DecodeBatch) -> Result<Box<dyn Graph>> {
         graph::record(self, ops, batch)
     }
 

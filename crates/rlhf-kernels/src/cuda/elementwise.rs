@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::Cuda;
-use super::launch::{Grid, Pointer, THREADS, columns, launch, pointer};
+use super::launch::{Grid, Pointer, THREADS, launch, pointer, strided_buffer};
 use crate::layout::running_totals;
 use crate::types::Curve;
 use crate::{Activation, AdamStep, Rope, Rotation, require};
@@ -56,8 +56,8 @@ pub fn activate(cuda: &Cuda, activation: Activation, out: &Tensor, x: &Tensor, u
     require!(out.dims() == x.dims() && up.is_none_or(|up| up.dims() == x.dims() && up.stride() == x.stride()));
     let curve = curve(activation);
     let (rows, width) = x.dims2()?;
-    let (x, stride) = columns(x)?;
-    let up = up.map(columns).transpose()?.map(|(up, _)| up);
+    let (x, stride) = strided_buffer(x)?;
+    let up = up.map(strided_buffer).transpose()?.map(|(up, _)| up);
     // SAFETY: every tensor is `[rows, width]`, and both inputs have this stride.
     unsafe { launch!(cuda, "activate", Grid::chunks(rows, width), out, x, up, curve, stride, rows, width) }
 }
@@ -87,7 +87,7 @@ pub fn sum_squares(cuda: &Cuda, tensors: &[&Tensor]) -> Result<Vec<f64>> {
     for (&x, part) in tensors.iter().zip(parts.clone()) {
         let block_sums = pointer(&sums.narrow(0, part.start, part.len())?, DType::F64)?;
         // SAFETY: each block has its own element of `block_sums`.
-        unsafe { launch!(cuda, "sum_squares", Grid::of(part.len(), THREADS), block_sums, x, x.elem_count()) }?;
+        unsafe { launch!(cuda, "sum_squares", Grid::new(part.len(), THREADS), block_sums, x, x.elem_count()) }?;
     }
     let sums: Vec<f64> = sums.to_vec1()?;
     Ok(parts.map(|part| sums[part].iter().sum()).collect())

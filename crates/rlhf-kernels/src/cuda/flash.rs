@@ -12,7 +12,7 @@ use candle_flash_attn as _;
 use super::Cuda;
 use super::attention_forward::AttentionPointers;
 use crate::Heads;
-use crate::layout::unshared::Unshared;
+use crate::layout::unshared::VarlenLaunch;
 
 unsafe extern "C" {
     /// This is defined in the crate's `kernels/flash_api.cu`. Addresses are on the device, and strides are in elements.
@@ -75,9 +75,9 @@ pub unsafe fn forward(
     pointers: AttentionPointers,
     tokens: usize,
     heads: Heads,
-    layout: &Unshared,
+    layout: &VarlenLaunch,
 ) -> Result<()> {
-    let Unshared { query_ends, key_ends, .. } = layout;
+    let VarlenLaunch { query_ends, key_ends, .. } = layout;
     let AttentionPointers { query, key, value, output, log_sum_exp } = pointers;
     let sequences = query_ends.len() - 1;
     let size = heads.size as u32;

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use candle_core::Tensor;
 use candle_core::cuda::cudarc::driver::{CudaGraph, sys};
 
-use super::batch::Uploaded;
+use super::batch::DeviceBatch;
 use super::{Cuda, decode};
 use crate::decode::Graph;
 use crate::{DecodeBatch, Op};
@@ -31,13 +31,13 @@ pub fn record(cuda: &Cuda, ops: &[Op], batch: &DecodeBatch) -> Result<Box<dyn Gr
     // graph allocates nothing.
     let graph = cuda.stream.end_capture(sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
     captured?;
-    let words = Uploaded::of(cuda, batch)?.words.clone();
+    let words = DeviceBatch::of(cuda, batch)?.words.clone();
     Ok(Box::new(CapturedGraph { graph: graph?.context("nothing was recorded")?, _ops: ops.into(), words }))
 }
 
 impl Graph for CapturedGraph {
     fn launch(&self, batch: &DecodeBatch) -> Result<()> {
-        let uploaded = batch.uploaded.get().and_then(|uploaded| uploaded.downcast_ref::<Uploaded>());
+        let uploaded = batch.uploaded.get().and_then(|uploaded| uploaded.downcast_ref::<DeviceBatch>());
         let is_same_batch = uploaded.is_some_and(|uploaded| uploaded.words.id() == self.words.id());
         ensure!(is_same_batch, "the CUDA graph was captured for another batch");
         Ok(self.graph.launch()?)

@@ -6,7 +6,7 @@ use candle_core::{DType, Result, Tensor};
 use super::Cuda;
 use super::attention_forward::TILE_THREADS;
 use super::blas::{Product, gemm_grouped};
-use super::launch::{CHUNK, Grid, WARP, address, floats, is_aligned, launch, pointer, words};
+use super::launch::{CHUNK, Grid, WARP, address, f32_pointer, is_aligned, launch, pointer, u32_pointer};
 use crate::experts::check_starts;
 use crate::{Indices, Kernels, Stack, require};
 
@@ -69,9 +69,9 @@ pub unsafe fn matmul_streaming(cuda: &Cuda, c: &Tensor, a: &Tensor, b: &Stack, g
     let [term_stride, column_stride] = if b.is_transposed { [1, width] } else { [width, 1] };
     let stack = [first as usize, is_bf16.into(), height / b.groups * width, term_stride, column_stride, terms, columns];
     let grouping = [
-        words(grouping.starts, b.groups + 1)?.0,
+        u32_pointer(grouping.starts, b.groups + 1)?.0,
         (rows / b.groups) as u64,
-        floats(grouping.bias, b.groups * columns)?.0,
+        f32_pointer(grouping.bias, b.groups * columns)?.0,
         grouping.accumulates.into(),
     ];
     let threads = 4 * WARP;
@@ -98,7 +98,7 @@ pub fn matmul_backward(cuda: &Cuda, d_b: &Stack, a: &Tensor, d: &Tensor, starts:
     let [a_columns, d_columns] = d_b.dims();
     let (kernel, mut grid) = if is_aligned {
         let tiles = a_columns.div_ceil(GRADIENT_TILE) * d_columns.div_ceil(GRADIENT_TILE);
-        ("matmul_groups_backward_fast", Grid::of(tiles, TILE_THREADS))
+        ("matmul_groups_backward_fast", Grid::new(tiles, TILE_THREADS))
     } else {
         ("matmul_groups_backward_any", Grid::chunks(a_columns, d_columns))
     };

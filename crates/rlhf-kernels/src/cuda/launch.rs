@@ -61,20 +61,17 @@ fn optional_pointer(x: Option<&Tensor>, count: usize, dtype: DType) -> Result<Po
 }
 
 /// Returns a pointer to exactly `count` float32 elements, or a null pointer.
-// RENAME: f32_pointer
-pub fn floats(x: Option<&Tensor>, count: usize) -> Result<Pointer> {
+pub fn f32_pointer(x: Option<&Tensor>, count: usize) -> Result<Pointer> {
     optional_pointer(x, count, DType::F32)
 }
 
 /// Returns a pointer to exactly `count` `u32` elements, or a null pointer.
-// RENAME: u32_pointer
-pub fn words(x: Option<&Tensor>, count: usize) -> Result<Pointer> {
+pub fn u32_pointer(x: Option<&Tensor>, count: usize) -> Result<Pointer> {
     optional_pointer(x, count, DType::U32)
 }
 
 /// Encodes a range of a matrix's columns as the kernels' `Buffer` struct, and returns it with the row stride.
-// RENAME: strided_buffer
-pub fn columns(x: &Tensor) -> Result<([u64; 2], usize)> {
+pub fn strided_buffer(x: &Tensor) -> Result<([u64; 2], usize)> {
     require!(matches!(x.dtype(), DType::F32 | DType::BF16) && x.rank() == 2 && x.stride()[1] == 1);
     Ok(([first_element(x)?, u64::from(x.dtype() == DType::BF16)], x.stride()[0]))
 }
@@ -142,14 +139,13 @@ pub struct Grid {
 
 impl Grid {
     /// Returns a one-dimensional grid.
-    // RENAME: new
-    pub fn of(blocks: usize, threads: usize) -> Self {
+    pub fn new(blocks: usize, threads: usize) -> Self {
         Self { blocks: [blocks, 1], threads }
     }
 
     /// Returns a grid with one thread for each chunk of a `[rows, width]` matrix.
     pub fn chunks(rows: usize, width: usize) -> Self {
-        Self::of((rows * width.div_ceil(CHUNK)).div_ceil(THREADS), THREADS)
+        Self::new((rows * width.div_ceil(CHUNK)).div_ceil(THREADS), THREADS)
     }
 }
 

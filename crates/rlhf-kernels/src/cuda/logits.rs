@@ -4,7 +4,9 @@ use candle_core::{DType, Result, Tensor};
 
 use super::Cuda;
 use super::launch::{CHUNK, Grid, MAX_THREADS, Pointer, WARP, launch, pointer};
-use crate::{Draw, Kernels, SampledToken, Sampling, TokenGradient, TokenStats, TopRequest, TopTokens, require};
+use crate::{
+    Kernels, SampleRequest, SampledToken, Sampling, TokenGradient, TokenStats, TopRequest, TopTokens, require,
+};
 
 /// The bits of a token id. This must match `TOKEN_BITS` in `sample.cuh`, whose kernels run [`MAX_THREADS`] threads in a
 /// block.
@@ -15,7 +17,7 @@ pub fn stats(cuda: &Cuda, logits: &Tensor, targets: &[u32], temperature: f32) ->
     require!(targets.len() == rows && targets.iter().all(|&target| (target as usize) < vocabulary));
     let out = cuda.empty(rows * 4, DType::F32)?;
     let targets = Tensor::new(targets, cuda.device())?;
-    let grid = Grid::of(rows, vocabulary.div_ceil(CHUNK).next_multiple_of(WARP).min(MAX_THREADS));
+    let grid = Grid::new(rows, vocabulary.div_ceil(CHUNK).next_multiple_of(WARP).min(MAX_THREADS));
     let out_pointer = pointer(&out, DType::F32)?;
     let logits = pointer(logits, DType::F32)?;
     let target_pointer = pointer(&targets, DType::U32)?;
@@ -51,14 +53,14 @@ pub fn backward(cuda: &Cuda, logits: Tensor, tokens: &[TokenGradient], temperatu
 pub const DRAW_WORDS: usize = 6;
 
 /// Encodes one request as the kernels' `SampleRequest` struct. Greedy sampling is a `top_k` of 1.
-pub fn draw_words(Draw { row, uniform, sampling }: Draw) -> [u32; DRAW_WORDS] {
+pub fn draw_words(SampleRequest { row, uniform, sampling }: SampleRequest) -> [u32; DRAW_WORDS] {
     let top_k = if sampling.temperature > 0.0 { sampling.top_k.unwrap_or(usize::MAX).min(1 << TOKEN_BITS) } else { 1 };
     let [low, high] = bytemuck::cast(uniform);
     let inverse_temperature = sampling.stats_temperature().recip();
     [low, high, row as u32, top_k as u32, inverse_temperature.to_bits(), sampling.top_p.to_bits()]
 }
 
-pub fn sample(cuda: &Cuda, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>> {
+pub fn sample(cuda: &Cuda, logits: &Tensor, draws: &[SampleRequest]) -> Result<Vec<SampledToken>> {
     let rows = logits.dim(0)?;
     require!(draws.iter().all(|draw| draw.row < rows && draw.sampling.top_k != Some(0)));
     let out = cuda.empty((draws.len(), SampledToken::FIELDS), DType::F32)?;
@@ -79,7 +81,7 @@ pub unsafe fn sample_into(cuda: &Cuda, out: &Tensor, logits: &Tensor, draws: Poi
     let out = pointer(out, DType::F32)?;
     let logits = pointer(logits, DType::F32)?;
     // SAFETY: the caller guarantees the requests.
-    unsafe { launch!(cuda, "sample", Grid::of(count, MAX_THREADS), out, logits, draws, vocabulary) }
+    unsafe { launch!(cuda, "sample", Grid::new(count, MAX_THREADS), out, logits, draws, vocabulary) }
 }
 
 /// Returns the likeliest tokens of each requested row, with their log-probabilities.
@@ -91,11 +93,11 @@ pub fn top_tokens(cuda: &Cuda, logits: &Tensor, requests: &[TopRequest]) -> Resu
     let Some(max_count) = requests.iter().map(count_of).max() else { return Ok(Vec::new()) };
     let as_draw = |request: &TopRequest| {
         let sampling = Sampling { temperature: request.temperature, top_k: Some(count_of(request)), top_p: 1.0 };
-        draw_words(Draw { row: request.row, uniform: 0.0, sampling })
+        draw_words(SampleRequest { row: request.row, uniform: 0.0, sampling })
     };
     let draws = Tensor::from_iter(requests.iter().flat_map(as_draw), cuda.device())?;
     let out = cuda.empty((requests.len(), max_count, 2), DType::F32)?;
-    let grid = Grid::of(requests.len(), MAX_THREADS);
+    let grid = Grid::new(requests.len(), MAX_THREADS);
     let out_pointer = pointer(&out, DType::F32)?;
     let logits = pointer(logits, DType::F32)?;
     let request_pointer = pointer(&draws, DType::U32)?;

@@ -36,12 +36,13 @@ pub use device::count;
 use transfer::Transfers;
 
 use crate::decode::composed;
-use crate::device::{Description, Gpu};
+use crate::device::{Gpu, GpuInfo};
 use crate::workspace::has_fast_attention;
 use crate::{
-    Activation, AdamStep, Attended, DecodeBatch, DeltaGradients, DeltaInput, DeltaParameterGradients, Draw, Gradient,
-    Heads, Indices, Kernels, NormGradients, NormWeights, Op, Pages, Qkv, Reference, Rope, Rotation, Routes, Routing,
-    SampledToken, Scan, Segments, Stack, TokenGradient, TokenStats, TopRequest, TopTokens, Weight,
+    Activation, AdamStep, AttentionOutput, DecodeBatch, DeltaGradients, DeltaInput, DeltaParameterGradients, Gradient,
+    Heads, Indices, Kernels, NormGradients, NormWeights, Op, PageTables, Qkv, Reference, Rope, Rotation, Routes,
+    Routing, SampleRequest, SampledToken, Scan, Segments, Stack, TokenGradient, TokenStats, TopRequest, TopTokens,
+    Weight,
 };
 
 pub struct Cuda {
@@ -51,7 +52,7 @@ pub struct Cuda {
     module: Arc<CudaModule>,
     functions: Mutex<HashMap<&'static str, CudaFunction>>,
     transfers: Transfers,
-    description: Description,
+    description: GpuInfo,
     is_marked: AtomicBool,
     _blas_workspace: Tensor,
 }
@@ -87,10 +88,10 @@ impl Kernels for Cuda {
     }
 
     fn decode(&self, op: &Op, batch: &DecodeBatch) -> Result<()> {
-        if self.can_record(op, batch.heads) { decode::run(self, op, batch) } else { composed::run(self, op, batch) }
+        if self.can_capture(op, batch.heads) { decode::run(self, op, batch) } else { composed::run(self, op, batch) }
     }
 
-    fn can_record(&self, op: &Op, heads: Heads) -> bool {
+    fn can_capture(&self, op: &Op, heads: Heads) -> bool {
         match op {
             Op::AttendPaged { .. } => heads.size <= decode::LARGEST_HEAD,
             _ => true,
@@ -123,7 +124,7 @@ impl Kernels for Cuda {
     }
 
     fn add_rows(&self, sum: &Tensor, x: &Tensor) -> Result<()> {
-        rows::add_up(self, sum, x)
+        rows::sum_rows(self, sum, x)
     }
 
     fn gather(&self, table: &Tensor, rows: &Indices) -> Result<Tensor> {
@@ -179,7 +180,7 @@ impl Kernels for Cuda {
         elementwise::activate_backward(self, activation, d, x, up)
     }
 
-    fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended> {
+    fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<AttentionOutput> {
         if self.suits_tensor_cores(heads) {
             return attention_forward::attend(self, input, heads, segments);
         }
@@ -190,7 +191,7 @@ impl Kernels for Cuda {
         &self,
         d: &Tensor,
         input: &Qkv,
-        output: &Attended,
+        output: &AttentionOutput,
         heads: Heads,
         segments: &Segments,
     ) -> Result<Qkv> {
@@ -200,15 +201,15 @@ impl Kernels for Cuda {
         self.reference.attend_backward(d, input, output, heads, segments)
     }
 
-    fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
+    fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput> {
         self.reference.attend_paged(input, heads, pages)
     }
 
-    fn sink(&self, attended: Attended, sinks: &Tensor) -> Result<Attended> {
+    fn sink(&self, attended: AttentionOutput, sinks: &Tensor) -> Result<AttentionOutput> {
         sinks::forward(self, attended, sinks)
     }
 
-    fn sink_backward(&self, d: &Tensor, attended: &Attended, sinks: &Tensor, d_sinks: &Tensor) -> Result<()> {
+    fn sink_backward(&self, d: &Tensor, attended: &AttentionOutput, sinks: &Tensor, d_sinks: &Tensor) -> Result<()> {
         self.add_rows(d_sinks, &sinks::backward(self, d, attended, sinks)?)
     }
 
@@ -283,7 +284,7 @@ impl Kernels for Cuda {
         logits::backward(self, logits, rows, temperature)
     }
 
-    fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>> {
+    fn sample(&self, logits: &Tensor, draws: &[SampleRequest]) -> Result<Vec<SampledToken>> {
         logits::sample(self, logits, draws)
     }
 

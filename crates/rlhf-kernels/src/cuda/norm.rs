@@ -30,9 +30,9 @@ pub fn forward(cuda: &Cuda, out: &Tensor, x: &Tensor, residual: Option<&Tensor>,
         && [weight].into_iter().chain(bias).all(|tensor| is_aligned(tensor, DType::F32));
     let kernel = if is_fast { "norm_forward_fast" } else { "norm_forward_any" };
     let grid = if is_fast && width > WARP * CHUNK {
-        Grid::of(rows, (width / CHUNK).next_multiple_of(WARP))
+        Grid::new(rows, (width / CHUNK).next_multiple_of(WARP))
     } else {
-        Grid::of(rows.div_ceil(THREADS / WARP), THREADS)
+        Grid::new(rows.div_ceil(THREADS / WARP), THREADS)
     };
     let subtracts_mean = usize::from(norm.kind == NormKind::Layer);
     // SAFETY: `checked_shape` has checked the shapes, and the fast kernel's types and alignment are checked above.
@@ -71,7 +71,7 @@ pub fn backward(
     let partials = [allocate_partials(gradients[0])?, allocate_partials(gradients[1])?];
     // A block takes enough strips to give each of its threads one chunk of columns.
     let block_rows = (THREADS / width.div_ceil(CHUNK) * STRIP_ROWS).clamp(STRIP_ROWS, MAX_BLOCK_ROWS);
-    let grid = Grid::of(rows.div_ceil(block_rows), THREADS);
+    let grid = Grid::new(rows.div_ceil(block_rows), THREADS);
     let subtracts_mean = usize::from(norm.kind == NormKind::Layer);
     let [d_weights, d_biases] = partials.each_ref().map(Option::as_ref);
     // SAFETY: `checked_shape` has checked the shapes, and the partial gradients have a row for each strip.
@@ -96,7 +96,7 @@ pub fn backward(
         )
     }?;
     for (gradient, partials) in gradients.iter().flatten().zip(partials.iter().flatten()) {
-        rows::add_up(cuda, gradient, partials)?;
+        rows::sum_rows(cuda, gradient, partials)?;
     }
     Ok(())
 }

@@ -89,8 +89,7 @@ pub fn scatter_add(cuda: &Cuda, table: &Tensor, rows: &Indices, x: &Tensor) -> R
 }
 
 /// Adds all the rows of `x` to `sum`. Each launch reduces every strip to one row, until one strip is left.
-// RENAME: sum_rows
-pub fn add_up(cuda: &Cuda, sum: &Tensor, x: &Tensor) -> Result<()> {
+pub fn sum_rows(cuda: &Cuda, sum: &Tensor, x: &Tensor) -> Result<()> {
     let (rows, width) = x.dims2()?;
     require!(sum.dims() == [width]);
     let strips = rows.div_ceil(STRIP_ROWS);
@@ -109,5 +108,5 @@ pub fn add_up(cuda: &Cuda, sum: &Tensor, x: &Tensor) -> Result<()> {
             width
         )
     }?;
-    if strips == 1 { Ok(()) } else { add_up(cuda, sum, &sums) }
+    if strips == 1 { Ok(()) } else { sum_rows(cuda, sum, &sums) }
 }

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use candle_core::{Error, Result};
 
 use crate::layout::{cached, running_totals};
-use crate::{Before, Indices, Scan, require};
+use crate::{Indices, Predecessor, Scan, require};
 
 /// This and `NOTHING` must match the constants in `convolution.cuh`.
 const STATE: usize = 1 << 31;
@@ -41,16 +41,16 @@ impl ScanLists {
     }
 
     fn new(scan: &Scan) -> Self {
-        let word = |before: &Before| match *before {
-            Before::Nothing => NOTHING,
-            Before::Row(row) => row,
-            Before::State(state) => STATE | state,
+        let word = |before: &Predecessor| match *before {
+            Predecessor::Nothing => NOTHING,
+            Predecessor::Row(row) => row,
+            Predecessor::State(state) => STATE | state,
         };
         let mut after = vec![NOTHING; scan.tokens()];
         let mut runs = Vec::new();
         // The first entry is a filler, because a tensor cannot be empty.
         let mut children = vec![0];
-        for run in &scan.runs {
+        for run in &scan.chunks {
             let from = run.from.unwrap_or(NOTHING);
             let to = run.to.unwrap_or(NOTHING);
             after[run.rows.end - 1] = to;

@@ -4,11 +4,11 @@ use candle_core::{DType, Result, Tensor};
 
 use super::Cuda;
 use super::launch::{Grid, launch, pointer};
-use crate::{Attended, require};
+use crate::{AttentionOutput, require};
 
 /// Adds the sinks to attention that was computed without them. It rescales the output in place, and returns it with the
 /// new log-sum-exp.
-pub fn forward(cuda: &Cuda, attended: Attended, sinks: &Tensor) -> Result<Attended> {
+pub fn forward(cuda: &Cuda, attended: AttentionOutput, sinks: &Tensor) -> Result<AttentionOutput> {
     let [tokens, heads, size] = attended.sizes(sinks)?;
     let old_log_sum_exp = attended.log_sum_exp.t()?.contiguous()?;
     let new_log_sum_exp = cuda.empty((heads, tokens), DType::F32)?;
@@ -18,11 +18,11 @@ pub fn forward(cuda: &Cuda, attended: Attended, sinks: &Tensor) -> Result<Attend
     let grid = Grid::chunks(tokens * heads, size);
     // SAFETY: the shapes are checked above.
     unsafe { launch!(cuda, "sink", grid, &attended.output, new, old, sinks, tokens, heads, size) }?;
-    Ok(Attended { log_sum_exp: new_log_sum_exp.t()?, ..attended })
+    Ok(AttentionOutput { log_sum_exp: new_log_sum_exp.t()?, ..attended })
 }
 
 /// Returns each token's contribution to the sinks' gradient, as `[tokens, query heads]`.
-pub fn backward(cuda: &Cuda, d: &Tensor, attended: &Attended, sinks: &Tensor) -> Result<Tensor> {
+pub fn backward(cuda: &Cuda, d: &Tensor, attended: &AttentionOutput, sinks: &Tensor) -> Result<Tensor> {
     let [tokens, heads, size] = attended.sizes(sinks)?;
     let log_sum_exp = attended.log_sum_exp.t()?.contiguous()?;
     require!(d.dims() == attended.output.dims());

@@ -7,28 +7,24 @@ use candle_core::{DType, Result, Tensor};
 use crate::{Heads, Kernels, SampledToken, Sampling, require};
 
 /// The number of tokens in a page of the KV cache.
-// RENAME: PAGE_SIZE
-pub const PAGE: usize = 32;
+pub const PAGE_SIZE: usize = 32;
 
 /// Returns the row of the KV cache that holds the token at `position`, for a sequence with this page table.
 pub fn slot(pages: &[u32], position: usize) -> u32 {
-    pages[position / PAGE] * PAGE as u32 + (position % PAGE) as u32
+    pages[position / PAGE_SIZE] * PAGE_SIZE as u32 + (position % PAGE_SIZE) as u32
 }
 
 /// The token that a row feeds to the model.
 #[derive(Clone, Copy)]
-// RENAME: InputToken
-pub enum Token {
+pub enum InputToken {
     Known(u32),
     /// The token that the previous step sampled for the row with this index. The host need not have read it yet.
-    // RENAME: Sampled
-    Drawn(usize),
+    Sampled(usize),
 }
 
 /// What a layer caches for each sequence. Every layer has two tables.
 #[derive(Clone, Copy, Debug, PartialEq)]
-// RENAME: CacheKind
-pub enum Cache {
+pub enum CacheKind {
     /// Paged keys and values, each `[pages × page size, KV heads × size]`.
     Pages,
     /// Paged keys and values within a sliding window of this size. They have their own page table.
@@ -43,7 +39,7 @@ pub enum Cache {
 /// One sequence of a decode step. Its last token is not in the KV cache yet.
 #[derive(Clone)]
 pub struct DecodeRow {
-    pub token: Token,
+    pub token: InputToken,
     pub position: usize,
     /// The page table, up to and including `position`.
     pub pages: Vec<u32>,
@@ -58,38 +54,35 @@ pub struct DecodeRow {
 }
 
 impl DecodeRow {
-    pub(crate) fn pages_in(&self, cache: Cache) -> &[u32] {
-        if let Cache::Window(_) = cache { &self.window_pages } else { &self.pages }
+    pub(crate) fn pages_in(&self, cache: CacheKind) -> &[u32] {
+        if let CacheKind::Window(_) = cache { &self.window_pages } else { &self.pages }
     }
 
     /// Whether the row's state or pages are within a table of this kind with `height` rows.
-    fn fits(&self, cache: Cache, height: usize) -> bool {
-        if let Cache::State(_) = cache {
+    fn fits(&self, cache: CacheKind, height: usize) -> bool {
+        if let CacheKind::State(_) = cache {
             return (self.state as usize) < height;
         }
         let pages = self.pages_in(cache);
-        self.position / PAGE < pages.len() && pages.iter().all(|&page| (page as usize) < height / PAGE)
+        self.position / PAGE_SIZE < pages.len() && pages.iter().all(|&page| (page as usize) < height / PAGE_SIZE)
     }
 }
 
 /// Everything that changes from one decode step to the next.
 pub struct DecodeBatch {
     pub(crate) heads: Heads,
-    pub(crate) layers: Vec<Cache>,
+    pub(crate) layers: Vec<CacheKind>,
     /// The largest number of rows in a step.
-    // RENAME: max_rows
-    pub(crate) most_rows: usize,
+    pub(crate) max_rows: usize,
     /// The largest number of pages in a row.
-    // RENAME: max_pages
-    pub(crate) most_pages: usize,
+    pub(crate) max_pages: usize,
     /// Each layer's two tables.
     pub(crate) cache: Vec<[Tensor; 2]>,
     pub(crate) rows: Vec<DecodeRow>,
     /// The sampled tokens, float32 `[max rows, SampledToken::FIELDS]`.
     pub(crate) sampled: Tensor,
     /// The MoE routes that the step writes, in `U32`. The host reads them together with the tokens.
-    // RENAME: routes
-    pub(crate) notes: Option<Tensor>,
+    pub(crate) routes: Option<Tensor>,
     /// The GPU's copy of the batch, whose type is private to the CUDA kernels.
     #[cfg(feature = "cuda")]
     pub(crate) uploaded: std::sync::OnceLock<Box<dyn std::any::Any + Send + Sync>>,
@@ -100,19 +93,19 @@ impl DecodeBatch {
     pub fn new(
         kernels: &dyn Kernels,
         heads: Heads,
-        layers: &[Cache],
+        layers: &[CacheKind],
         [max_rows, max_pages]: [usize; 2],
         routes: Option<Tensor>,
     ) -> Result<Self> {
         let mut batch = Self {
             heads,
             layers: layers.into(),
-            most_rows: max_rows,
-            most_pages: max_pages,
+            max_rows,
+            max_pages,
             cache: Vec::new(),
             rows: Vec::new(),
             sampled: Tensor::zeros((max_rows, SampledToken::FIELDS), DType::F32, kernels.device())?,
-            notes: routes,
+            routes,
             #[cfg(feature = "cuda")]
             uploaded: Default::default(),
         };
@@ -122,23 +115,22 @@ impl DecodeBatch {
 
     /// Returns the heads of one layer, with that layer's sliding window.
     pub(crate) fn heads_of(&self, layer: usize) -> Heads {
-        let window = if let Cache::Window(window) = self.layers[layer] { Some(window) } else { None };
+        let window = if let CacheKind::Window(window) = self.layers[layer] { Some(window) } else { None };
         Heads { window, ..self.heads }
     }
 
     /// Whether the batch has room for this many rows, with this many pages each.
-    // RENAME: has_room_for
-    pub fn holds(&self, [rows, pages]: [usize; 2]) -> bool {
-        rows <= self.most_rows && pages <= self.most_pages
+    pub fn has_room_for(&self, [rows, pages]: [usize; 2]) -> bool {
+        rows <= self.max_rows && pages <= self.max_pages
     }
 
     /// Sets the inputs of the next step. A GPU receives them in one upload, which includes the KV cache's addresses, so
     /// a captured CUDA graph stays valid when the cache is reallocated.
     pub fn fill(&mut self, kernels: &dyn Kernels, cache: &[[Tensor; 2]], rows: Vec<DecodeRow>) -> Result<()> {
-        require!(rows.len() <= self.most_rows && (cache.len() == self.layers.len() || rows.is_empty()));
+        require!(rows.len() <= self.max_rows && (cache.len() == self.layers.len() || rows.is_empty()));
         for row in &rows {
-            require!(row.pages.len().max(row.window_pages.len()) <= self.most_pages);
-            require!(!matches!(row.token, Token::Drawn(earlier) if earlier >= self.most_rows));
+            require!(row.pages.len().max(row.window_pages.len()) <= self.max_pages);
+            require!(!matches!(row.token, InputToken::Sampled(earlier) if earlier >= self.max_rows));
             require!(row.sampling.top_k != Some(0));
         }
         self.check_cache(kernels.precision(), cache, &rows)?;
@@ -156,8 +148,8 @@ impl DecodeBatch {
         for (&kind, tables) in self.layers.iter().zip(cache) {
             let height = tables[0].dim(0)?;
             let (widths, dtype) = match kind {
-                Cache::State([first, 0]) => ([first; 2], DType::F32),
-                Cache::State(widths) => (widths, DType::F32),
+                CacheKind::State([first, 0]) => ([first; 2], DType::F32),
+                CacheKind::State(widths) => (widths, DType::F32),
                 _ => ([self.heads.key_width(); 2], precision),
             };
             for (table, width) in tables.iter().zip(widths) {
@@ -183,28 +175,26 @@ impl DecodeBatch {
             return gpu.download_batch(self).map(PendingTokens);
         }
         let fields = self.sampled.narrow(0, 0, self.rows.len())?.flatten_all()?.to_vec1()?;
-        let routes = match &self.notes {
+        let routes = match &self.routes {
             Some(routes) => routes.flatten_all()?.to_vec1()?,
             None => Vec::new(),
         };
-        Ok(PendingTokens(Box::new(Step::new(&fields, routes, Duration::ZERO))))
+        Ok(PendingTokens(Box::new(DecodeOutput::new(&fields, routes, Duration::ZERO))))
     }
 }
 
 /// The results of one decode step.
-// RENAME: DecodeOutput
-pub struct Step {
+pub struct DecodeOutput {
     pub tokens: Vec<SampledToken>,
     /// The batch's tensor of MoE routes, flattened.
-    // RENAME: routes
-    pub notes: Vec<u32>,
+    pub routes: Vec<u32>,
     /// How long the GPU worked, from the batch's upload until it sent these results. It is zero on the CPU.
     pub time: Duration,
 }
 
-impl Step {
-    pub(crate) fn new(fields: &[f32], notes: Vec<u32>, time: Duration) -> Self {
-        Self { tokens: fields.chunks(SampledToken::FIELDS).map(SampledToken::from_fields).collect(), notes, time }
+impl DecodeOutput {
+    pub(crate) fn new(fields: &[f32], routes: Vec<u32>, time: Duration) -> Self {
+        Self { tokens: fields.chunks(SampledToken::FIELDS).map(SampledToken::from_fields).collect(), routes, time }
     }
 }
 
@@ -212,17 +202,17 @@ impl Step {
 pub struct PendingTokens(Box<dyn Download>);
 
 impl PendingTokens {
-    pub fn wait(self) -> Result<Step> {
+    pub fn wait(self) -> Result<DecodeOutput> {
         self.0.wait()
     }
 }
 
 pub trait Download {
-    fn wait(self: Box<Self>) -> Result<Step>;
+    fn wait(self: Box<Self>) -> Result<DecodeOutput>;
 }
 
-impl Download for Step {
-    fn wait(self: Box<Self>) -> Result<Step> {
+impl Download for DecodeOutput {
+    fn wait(self: Box<Self>) -> Result<DecodeOutput> {
         Ok(*self)
     }
 }

@@ -3,9 +3,10 @@
 
 use candle_core::{Error, Result, Tensor};
 
-use super::{Cache, CacheQkv, DecodeBatch, DecodeRow, Op, PAGE, Token, concatenate, slot};
+use super::{CacheKind, CacheQkv, DecodeBatch, DecodeRow, InputToken, Op, PAGE_SIZE, concatenate, slot};
 use crate::{
-    Attended, DeltaInput, Draw, Groups, Indices, Kernels, NOT_LOCAL, Pages, Qkv, Rotation, SampledToken, Scan, to_host,
+    AttentionOutput, DeltaInput, ExpertGroups, Indices, Kernels, NOT_LOCAL, PageTables, Qkv, Rotation, SampleRequest,
+    SampledToken, Scan, to_host,
 };
 
 pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Result<()> {
@@ -19,7 +20,7 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
     }
     match op {
         Op::Embed { x, table, first, positions: position_table } => {
-            let embedded = gather_within(kernels, table, *first, &tokens(batch)?)?;
+            let embedded = embedding_lookup(kernels, table, *first, &tokens(batch)?)?;
             if let Some(position_table) = position_table {
                 kernels.add(&embedded, &kernels.gather(position_table, &positions(batch))?)?;
             }
@@ -72,7 +73,7 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
         Op::MatmulGroups { c, a, b, bias, starts } => {
             let starts = match starts {
                 Some(starts) => read_indices(starts)?.into_iter().map(|start| start as usize).collect(),
-                None => Groups::equal(b.groups, a.dim(0)?),
+                None => ExpertGroups::equal(b.groups, a.dim(0)?),
             };
             let rows = starts.last().copied().unwrap_or(0);
             if rows == 0 {
@@ -119,7 +120,7 @@ fn cache_qkv<K: Kernels + ?Sized>(kernels: &K, op: &CacheQkv, batch: &DecodeBatc
     let [key_cache, value_cache] = &batch.cache[op.layer];
     let slots = batch.rows.iter().map(|row| slot(row.pages_in(kind), row.position)).collect();
     kernels.scatter(key_cache, &slots, &key)?;
-    if kind != Cache::Latent {
+    if kind != CacheKind::Latent {
         kernels.scatter(value_cache, &slots, &value)?;
     }
     write(&op.query, &query)
@@ -130,19 +131,19 @@ fn attend_paged<K: Kernels + ?Sized>(
     query: &Tensor,
     layer: usize,
     batch: &DecodeBatch,
-) -> Result<Attended> {
+) -> Result<AttentionOutput> {
     let [key, value] = batch.cache[layer].clone();
     let kind = batch.layers[layer];
     let sequences = batch.rows.iter().map(|row| (row.pages_in(kind), row.position + 1)).collect();
     let input = Qkv { query: unpadded(query, batch)?, key, value };
-    kernels.attend_paged(&input, batch.heads_of(layer), &Pages { size: PAGE, sequences })
+    kernels.attend_paged(&input, batch.heads_of(layer), &PageTables { size: PAGE_SIZE, sequences })
 }
 
 /// Sorts the pairs by this rank's experts. The pairs of all other experts come after the last group.
-fn sort_pairs(experts: &Tensor, first_expert: usize, local_experts: usize) -> Result<Groups> {
+fn sort_pairs(experts: &Tensor, first_expert: usize, local_experts: usize) -> Result<ExpertGroups> {
     let group_of = |expert: u32| expert.wrapping_sub(first_expert as u32).min(local_experts as u32);
     let groups = Vec::from_iter(read_indices(experts)?.into_iter().map(group_of));
-    Ok(Groups::new(&groups, experts.dim(1)?, local_experts))
+    Ok(ExpertGroups::new(&groups, experts.dim(1)?, local_experts))
 }
 
 fn combine<K: Kernels + ?Sized>(kernels: &K, x: &Tensor, places: Option<&Tensor>, weights: &Tensor) -> Result<Tensor> {
@@ -162,8 +163,9 @@ fn combine<K: Kernels + ?Sized>(kernels: &K, x: &Tensor, places: Option<&Tensor>
 }
 
 fn sample<K: Kernels + ?Sized>(kernels: &K, logits: &Tensor, batch: &DecodeBatch) -> Result<()> {
-    let request = |(index, row): (usize, &DecodeRow)| Draw { row: index, uniform: row.uniform, sampling: row.sampling };
-    let requests: Vec<Draw> = batch.rows.iter().enumerate().map(request).collect();
+    let request =
+        |(index, row): (usize, &DecodeRow)| SampleRequest { row: index, uniform: row.uniform, sampling: row.sampling };
+    let requests: Vec<SampleRequest> = batch.rows.iter().enumerate().map(request).collect();
     let tokens = kernels.sample(&unpadded(logits, batch)?, &requests)?;
     let fields = Tensor::from_iter(tokens.into_iter().flat_map(SampledToken::fields), kernels.device())?;
     write(&batch.sampled, &fields.reshape((batch.rows.len(), ()))?)
@@ -171,8 +173,7 @@ fn sample<K: Kernels + ?Sized>(kernels: &K, logits: &Tensor, batch: &DecodeBatch
 
 /// Looks up `tokens` in a tensor-parallel embedding `table`, which starts at token `first`. Tokens outside it give
 /// zeros.
-// RENAME: embedding_lookup
-pub fn gather_within<K: Kernels + ?Sized>(
+pub fn embedding_lookup<K: Kernels + ?Sized>(
     kernels: &K,
     table: &Tensor,
     first: usize,
@@ -216,8 +217,8 @@ fn scan(batch: &DecodeBatch) -> Scan {
 fn tokens(batch: &DecodeBatch) -> Result<Indices> {
     let previous_step: Vec<Vec<f32>> = batch.sampled.to_vec2()?;
     let token = |row: &DecodeRow| match row.token {
-        Token::Known(token) => token,
-        Token::Drawn(row) => SampledToken::from_fields(&previous_step[row]).token,
+        InputToken::Known(token) => token,
+        InputToken::Sampled(row) => SampledToken::from_fields(&previous_step[row]).token,
     };
     Ok(batch.rows.iter().map(token).collect())
 }

@@ -13,24 +13,23 @@ pub trait Graph: Send {
 
 /// A captured decode step. It is normally one graph. Operations that cannot be captured run eagerly, and each stretch
 /// of operations between them gets its own graph.
-// RENAME: CapturedStep
-pub struct Recording(Vec<Stage>);
+pub struct CapturedStep(Vec<Stage>);
 
 enum Stage {
     Graph(Box<dyn Graph>),
     Eager(Vec<Op>),
 }
 
-impl Recording {
+impl CapturedStep {
     /// Captures `ops` for use with this `batch` only. The batch must be empty during the capture.
     pub fn new(kernels: &dyn Kernels, ops: &[Op], batch: &DecodeBatch) -> Result<Self> {
         ensure!(batch.rows.is_empty(), "a decode step must be captured with an empty batch");
-        let is_capturable = |op: &Op| kernels.can_record(op, batch.heads);
+        let is_capturable = |op: &Op| kernels.can_capture(op, batch.heads);
         let mut stages = Vec::new();
         for ops in ops.chunk_by(|a, b| is_capturable(a) == is_capturable(b)) {
             stages.push(match kernels.gpu() {
                 Some(gpu) if is_capturable(&ops[0]) => Stage::Graph(
-                    gpu.record(ops, batch)
+                    gpu.capture(ops, batch)
                         .context("cannot capture a CUDA graph; set gpu.graphs=false to decode without graphs")?,
                 ),
                 _ => Stage::Eager(ops.into()),

@@ -14,7 +14,7 @@ use std::sync::OnceLock;
 
 use candle_core::{Device, Result, Tensor};
 
-use crate::{Before, Heads};
+use crate::{Heads, Predecessor};
 
 /// Returns the value in `cell`, after initialising it with `make` if it is empty.
 pub(crate) fn cached<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
@@ -86,9 +86,9 @@ impl Segment {
     }
 
     /// Returns the predecessor of each of the segment's rows.
-    pub fn predecessors(&self) -> impl Iterator<Item = Before> {
-        let first = self.context.last().map_or(Before::Nothing, |rows| Before::Row(rows.end - 1));
-        [first].into_iter().chain((self.rows.start..self.rows.end - 1).map(Before::Row))
+    pub fn predecessors(&self) -> impl Iterator<Item = Predecessor> {
+        let first = self.context.last().map_or(Predecessor::Nothing, |rows| Predecessor::Row(rows.end - 1));
+        [first].into_iter().chain((self.rows.start..self.rows.end - 1).map(Predecessor::Row))
     }
 
     /// Returns the ranges of rows that the segment's last token attends to.
@@ -106,7 +106,7 @@ pub struct Segments {
     #[cfg(feature = "cuda")]
     pub(crate) tiles: [OnceLock<tiles::Tiles>; 2],
     #[cfg(feature = "cuda")]
-    pub(crate) unshared: OnceLock<Vec<unshared::Unshared>>,
+    pub(crate) unshared: OnceLock<Vec<unshared::VarlenLaunch>>,
 }
 
 impl Segments {
@@ -141,7 +141,7 @@ impl Segments {
     /// Returns the number of attention scores of one head: the pairs of a query and a key that it attends to.
     pub fn pairs(&self, heads: Heads) -> usize {
         let keys = self.iter().flat_map(|segment| segment.position() + 1..=segment.position() + segment.rows.len());
-        keys.map(|keys| keys - heads.first_seen(keys)).sum()
+        keys.map(|keys| keys - heads.window_start(keys)).sum()
     }
 }
 
@@ -162,15 +162,14 @@ impl Deref for Segments {
 }
 
 /// The page tables of the sequences in a decode step.
-// RENAME: PageTables
-pub struct Pages<'a> {
+pub struct PageTables<'a> {
     /// The number of tokens in a page.
     pub(crate) size: usize,
     /// Each sequence's pages in order, and its number of tokens.
     pub(crate) sequences: Vec<(&'a [u32], usize)>,
 }
 
-impl Pages<'_> {
+impl PageTables<'_> {
     pub(crate) fn sequences(&self) -> usize {
         self.sequences.len()
     }

@@ -9,8 +9,7 @@ const MAX_CHUNK_ROWS: usize = 64;
 
 /// What comes before a row in its sequence.
 #[derive(Clone, Copy, Debug, PartialEq)]
-// RENAME: Predecessor
-pub enum Before {
+pub enum Predecessor {
     /// The row starts its sequence.
     Nothing,
     /// An earlier row of the packed batch.
@@ -21,8 +20,7 @@ pub enum Before {
 
 /// Consecutive tokens of one sequence, between two stored states.
 #[derive(Clone)]
-// RENAME: ScanChunk
-pub(crate) struct Run {
+pub(crate) struct ScanChunk {
     pub rows: Range<usize>,
     /// The table's row that has the state before the chunk, or `None` if that state is zero.
     pub from: Option<usize>,
@@ -36,10 +34,9 @@ pub(crate) struct Run {
 #[derive(Default)]
 pub struct Scan {
     /// The predecessor of each token.
-    pub(crate) before: Vec<Before>,
+    pub(crate) before: Vec<Predecessor>,
     /// The chunks, in the order of their rows.
-    // RENAME: chunks
-    pub(crate) runs: Vec<Run>,
+    pub(crate) chunks: Vec<ScanChunk>,
     /// The *branches* of each level. A branch is a range of chunks in which each continues the one before. It depends
     /// only on earlier levels, so the branches of one level can run concurrently.
     pub(crate) levels: Vec<Vec<Range<usize>>>,
@@ -53,19 +50,19 @@ pub struct Scan {
 impl Scan {
     /// Builds the scan for rows with these predecessors. The table of states starts with the cached states that they
     /// name, and also receives the state after each of the `wanted` rows.
-    pub fn new(before: Vec<Before>, wanted: &[usize]) -> Self {
+    pub fn new(before: Vec<Predecessor>, wanted: &[usize]) -> Self {
         let tokens = before.len();
-        let continues = |row: usize| 0 < row && row < tokens && before[row] == Before::Row(row - 1);
+        let continues = |row: usize| 0 < row && row < tokens && before[row] == Predecessor::Row(row - 1);
         let mut scan = Self::default();
 
         // The state must be stored after each wanted row, and after each row at which the tree forks.
         let mut stored_after = BTreeSet::from_iter(wanted.iter().copied());
         for (row, &predecessor) in before.iter().enumerate() {
             match predecessor {
-                Before::Row(parent) if !continues(row) => {
+                Predecessor::Row(parent) if !continues(row) => {
                     stored_after.insert(parent);
                 }
-                Before::State(state) => scan.states = scan.states.max(state + 1),
+                Predecessor::State(state) => scan.states = scan.states.max(state + 1),
                 _ => {}
             }
         }
@@ -77,14 +74,14 @@ impl Scan {
             while end < start + MAX_CHUNK_ROWS && continues(end) && !stored_after.contains(&(end - 1)) {
                 end += 1;
             }
-            let index = scan.runs.len();
+            let index = scan.chunks.len();
             let (from, level) = match before[start] {
-                Before::Nothing => (None, 0),
-                Before::State(state) => (Some(state), 0),
-                Before::Row(row) => {
+                Predecessor::Nothing => (None, 0),
+                Predecessor::State(state) => (Some(state), 0),
+                Predecessor::Row(row) => {
                     let parent = scan.chunk_of(row);
-                    scan.runs[parent].children.push(index);
-                    (scan.runs[parent].to, chunk_levels[parent] + usize::from(!continues(start)))
+                    scan.chunks[parent].children.push(index);
+                    (scan.chunks[parent].to, chunk_levels[parent] + usize::from(!continues(start)))
                 }
             };
             let mut to = None;
@@ -92,7 +89,7 @@ impl Scan {
                 to = Some(scan.states);
                 scan.states += 1;
             }
-            scan.runs.push(Run { rows: start..end, from, to, children: Vec::new() });
+            scan.chunks.push(ScanChunk { rows: start..end, from, to, children: Vec::new() });
 
             chunk_levels.push(level);
             scan.levels.resize(scan.levels.len().max(level + 1), Vec::new());
@@ -108,10 +105,10 @@ impl Scan {
     /// Builds the scan of a decode step: one token for each of these distinct states, which are updated in place.
     pub(crate) fn steps(states: &[usize]) -> Self {
         let chunk =
-            |(row, &state)| Run { rows: row..row + 1, from: Some(state), to: Some(state), children: Vec::new() };
+            |(row, &state)| ScanChunk { rows: row..row + 1, from: Some(state), to: Some(state), children: Vec::new() };
         let mut scan = Self { states: states.iter().max().map_or(0, |last| last + 1), ..Self::default() };
-        scan.before.extend(states.iter().copied().map(Before::State));
-        scan.runs.extend(states.iter().enumerate().map(chunk));
+        scan.before.extend(states.iter().copied().map(Predecessor::State));
+        scan.chunks.extend(states.iter().enumerate().map(chunk));
         scan.levels.push((0..states.len()).map(|chunk| chunk..chunk + 1).collect());
         scan
     }
@@ -127,28 +124,27 @@ impl Scan {
 
     /// Returns the table's row that has the state after `row`, if that state is stored.
     pub fn state_after(&self, row: usize) -> Option<usize> {
-        let chunk = &self.runs[self.chunk_of(row)];
+        let chunk = &self.chunks[self.chunk_of(row)];
         chunk.to.filter(|_| chunk.rows.end == row + 1)
     }
 
     fn chunk_of(&self, row: usize) -> usize {
-        self.runs.partition_point(|chunk| chunk.rows.end <= row)
+        self.chunks.partition_point(|chunk| chunk.rows.end <= row)
     }
 
     /// Whether no sequence starts from a cached state, which the backward pass requires.
-    // RENAME: has_no_cached_state
-    pub(crate) fn is_whole(&self) -> bool {
-        !self.before.iter().any(|before| matches!(before, Before::State(_)))
+    pub(crate) fn has_no_cached_state(&self) -> bool {
+        !self.before.iter().any(|before| matches!(before, Predecessor::State(_)))
     }
 
     /// Returns what is `distance` tokens before `row`. If that is outside the packed batch, the second result counts
     /// the tokens from there to the last one of the cached state.
-    pub(crate) fn earlier(&self, row: usize, distance: usize) -> (Before, usize) {
-        let mut current = Before::Row(row);
+    pub(crate) fn earlier(&self, row: usize, distance: usize) -> (Predecessor, usize) {
+        let mut current = Predecessor::Row(row);
         let mut beyond = 0;
         for _ in 0..distance {
             match current {
-                Before::Row(row) => current = self.before[row],
+                Predecessor::Row(row) => current = self.before[row],
                 _ => beyond += 1,
             }
         }
@@ -160,7 +156,7 @@ impl Scan {
         let mut readers = vec![Vec::new(); self.tokens()];
         for row in 0..self.tokens() {
             for tap in 0..taps {
-                if let (Before::Row(input), _) = self.earlier(row, taps - 1 - tap) {
+                if let (Predecessor::Row(input), _) = self.earlier(row, taps - 1 - tap) {
                     readers[input].push([row, tap]);
                 }
             }

@@ -13,8 +13,7 @@ use crate::workspace::COPIED_KEY_ROWS;
 const MAX_SEQUENCES: usize = 65_535;
 
 /// The consecutive segments that one kernel launch covers.
-// RENAME: VarlenLaunch
-pub struct Unshared {
+pub struct VarlenLaunch {
     /// `[segments + 1]`: the boundaries of the queries among the packed batch's rows, as in `cu_seqlens_q`.
     pub query_ends: Indices,
     /// `[segments + 1]`: the boundaries of the keys among this launch's key rows, as in `cu_seqlens_k`.
@@ -37,7 +36,7 @@ fn key_count(segment: &Segment) -> usize {
     segment.visible().map(Range::len).sum()
 }
 
-impl Unshared {
+impl VarlenLaunch {
     /// Divides the segments among launches, each of which copies a bounded number of rows. A single launch would copy a
     /// long prefix once for each of its continuations.
     pub fn launches(segments: &[Segment]) -> Vec<Self> {
@@ -95,7 +94,7 @@ mod tests {
         let segments = Vec::from_iter([prefix].into_iter().chain((0..400).map(continuation)));
 
         let mut next_query = 0;
-        for launch in Unshared::launches(&segments) {
+        for launch in VarlenLaunch::launches(&segments) {
             let copies = launch.copies.unwrap();
             assert!(copies.starts[copies.sources.len()] as usize <= COPIED_KEY_ROWS * 16_000);
             assert_eq!(copies.starts.last(), launch.key_ends.last());

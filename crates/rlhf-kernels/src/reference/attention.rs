@@ -6,7 +6,7 @@ use std::ops::Range;
 use candle_core::{DType, Result, Tensor};
 
 use super::{assign, log_softmax, to_f32};
-use crate::{Attended, Heads, Pages, Qkv, Segment};
+use crate::{AttentionOutput, Heads, PageTables, Qkv, Segment};
 
 /// The largest number of queries in one chunk.
 pub const MAX_QUERIES: usize = 512;
@@ -55,7 +55,7 @@ impl ChunkAttention {
     }
 }
 
-pub fn forward(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attended> {
+pub fn forward(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<AttentionOutput> {
     let mut outputs = Vec::new();
     let mut sums = Vec::new();
     for chunk in chunks(segments) {
@@ -63,13 +63,13 @@ pub fn forward(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attend
         outputs.push(by_token(&weights.matmul(&value)?, heads.query)?);
         sums.push(by_token(&log_sum_exp, heads.query)?);
     }
-    Ok(Attended {
+    Ok(AttentionOutput {
         output: Tensor::cat(&outputs, 0)?.to_dtype(input.query.dtype())?,
         log_sum_exp: Tensor::cat(&sums, 0)?,
     })
 }
 
-pub fn backward(d: &Tensor, input: &Qkv, output: &Attended, heads: Heads, segments: &[Segment]) -> Result<Qkv> {
+pub fn backward(d: &Tensor, input: &Qkv, output: &AttentionOutput, heads: Heads, segments: &[Segment]) -> Result<Qkv> {
     let zeros = || Tensor::zeros(input.key.shape(), DType::F32, d.device());
     let mut d_queries = Vec::new();
     let d_key = zeros()?;
@@ -94,7 +94,7 @@ pub fn backward(d: &Tensor, input: &Qkv, output: &Attended, heads: Heads, segmen
     })
 }
 
-pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
+pub fn paged(input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput> {
     let device = input.query.device();
     let attend = |first: usize| {
         let sequences = first..pages.sequences().min(first + MAX_SEQUENCES);
@@ -119,22 +119,29 @@ pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
     };
     let (outputs, sums): (Vec<_>, Vec<_>) =
         (0..pages.sequences()).step_by(MAX_SEQUENCES).map(attend).collect::<Result<_>>()?;
-    Ok(Attended {
+    Ok(AttentionOutput {
         output: Tensor::cat(&outputs, 0)?.to_dtype(input.query.dtype())?,
         log_sum_exp: Tensor::cat(&sums, 0)?,
     })
 }
 
-pub fn sink(Attended { output, log_sum_exp }: &Attended, sinks: &Tensor) -> Result<Attended> {
+pub fn sink(AttentionOutput { output, log_sum_exp }: &AttentionOutput, sinks: &Tensor) -> Result<AttentionOutput> {
     let both = Tensor::stack(&[log_sum_exp.contiguous()?, sinks.broadcast_as(log_sum_exp.shape())?.contiguous()?], 2)?;
     let (shares, sums) = log_softmax(&both)?;
     let (tokens, heads) = log_sum_exp.dims2()?;
     let kept = to_f32(output)?.reshape((tokens, heads, ()))?.broadcast_mul(&shares.narrow(2, 0, 1)?.exp()?)?;
-    Ok(Attended { output: kept.reshape(output.shape())?.to_dtype(output.dtype())?, log_sum_exp: sums.squeeze(2)? })
+    Ok(AttentionOutput {
+        output: kept.reshape(output.shape())?.to_dtype(output.dtype())?,
+        log_sum_exp: sums.squeeze(2)?,
+    })
 }
 
 /// Returns each token's term of the sinks' gradient, `[tokens, query heads]`.
-pub fn sink_backward(d: &Tensor, Attended { output, log_sum_exp }: &Attended, sinks: &Tensor) -> Result<Tensor> {
+pub fn sink_backward(
+    d: &Tensor,
+    AttentionOutput { output, log_sum_exp }: &AttentionOutput,
+    sinks: &Tensor,
+) -> Result<Tensor> {
     let (tokens, heads) = log_sum_exp.dims2()?;
     let along_output = (to_f32(d)? * to_f32(output)?)?.reshape((tokens, heads, ()))?.sum(2)?;
     (along_output * sinks.broadcast_sub(log_sum_exp)?.exp()?)?.neg()

@@ -37,12 +37,12 @@ fn ranked(values: &[f32]) -> Vec<usize> {
 
 /// Returns one token's top-k experts, from its scores with the router's bias added.
 fn select_experts(scores: &[f32], routing: &Routing) -> Vec<u32> {
-    let group_size = scores.len() / routing.sets;
+    let group_size = scores.len() / routing.expert_groups;
     let best_two = |group: &[f32]| ranked(group).into_iter().take(2).map(|expert| group[expert]).sum();
     let group_scores: Vec<f32> = scores.chunks(group_size).map(best_two).collect();
-    let top_groups = &ranked(&group_scores)[..routing.open_sets];
+    let top_groups = &ranked(&group_scores)[..routing.top_groups];
     let eligible = ranked(scores).into_iter().filter(|expert| top_groups.contains(&(expert / group_size)));
-    eligible.take(routing.chosen).map(|expert| expert as u32).collect()
+    eligible.take(routing.top_k).map(|expert| expert as u32).collect()
 }
 
 pub fn route(logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Result<Routes> {
@@ -75,8 +75,7 @@ pub fn route_backward(d: &Tensor, logits: &Tensor, routing: &Routing, experts: &
 
 /// Returns a load-balancing loss and its gradient with respect to the logits. The loss is the sum of each token's
 /// normalised scores, multiplied by `costs [tokens, experts]`.
-// RENAME: balance_loss
-pub fn balance(logits: &Tensor, scoring: Scoring, costs: &Tensor) -> Result<(f32, Tensor)> {
+pub fn balance_loss(logits: &Tensor, scoring: Scoring, costs: &Tensor) -> Result<(f32, Tensor)> {
     let scores = scores(logits, scoring)?;
     let loss = (normalise(&scores)?.0 * costs)?.sum_all()?.to_scalar()?;
     Ok((loss, scores_backward(&normalise_backward(costs, &scores)?, &scores, scoring)?))

@@ -11,9 +11,10 @@ use candle_core::{D, DType, Device, Result, Tensor};
 
 use crate::types::Curve;
 use crate::{
-    Activation, AdamStep, Attended, DeltaGradients, DeltaInput, DeltaParameterGradients, Divergence, Draw, Gradient,
-    Heads, Indices, Kernels, NormGradients, NormKind, NormWeights, Pages, Qkv, Rope, Rotation, Routes, Routing,
-    SampledToken, Scan, Segments, Stack, TokenGradient, TokenStats, TopRequest, TopTokens, Weight, require, to_host,
+    Activation, AdamStep, AttentionOutput, DeltaGradients, DeltaInput, DeltaParameterGradients, Divergence, Gradient,
+    Heads, Indices, Kernels, NormGradients, NormKind, NormWeights, PageTables, Qkv, Rope, Rotation, Routes, Routing,
+    SampleRequest, SampledToken, Scan, Segments, Stack, TokenGradient, TokenStats, TopRequest, TopTokens, Weight,
+    require, to_host,
 };
 
 pub struct Reference {
@@ -23,12 +24,11 @@ pub struct Reference {
 
 impl Reference {
     /// Returns a reference with the same device and precision as `kernels`.
-    // RENAME: matching
-    pub fn beside(kernels: &dyn Kernels) -> Self {
+    pub fn matching(kernels: &dyn Kernels) -> Self {
         Self { device: kernels.device().clone(), precision: kernels.precision() }
     }
 
-    fn sample_one(&self, logits: &Tensor, request: &Draw) -> Result<SampledToken> {
+    fn sample_one(&self, logits: &Tensor, request: &SampleRequest) -> Result<SampledToken> {
         let sampling = request.sampling;
         let temperature = sampling.stats_temperature();
         let row = logits.narrow(0, request.row, 1)?;
@@ -203,7 +203,7 @@ impl Kernels for Reference {
         assign(d, &d_x)
     }
 
-    fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended> {
+    fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<AttentionOutput> {
         attention::forward(input, heads, segments)
     }
 
@@ -211,22 +211,22 @@ impl Kernels for Reference {
         &self,
         d: &Tensor,
         input: &Qkv,
-        output: &Attended,
+        output: &AttentionOutput,
         heads: Heads,
         segments: &Segments,
     ) -> Result<Qkv> {
         attention::backward(d, input, output, heads, segments)
     }
 
-    fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
+    fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput> {
         attention::paged(input, heads, pages)
     }
 
-    fn sink(&self, attended: Attended, sinks: &Tensor) -> Result<Attended> {
+    fn sink(&self, attended: AttentionOutput, sinks: &Tensor) -> Result<AttentionOutput> {
         attention::sink(&attended, sinks)
     }
 
-    fn sink_backward(&self, d: &Tensor, attended: &Attended, sinks: &Tensor, d_sinks: &Tensor) -> Result<()> {
+    fn sink_backward(&self, d: &Tensor, attended: &AttentionOutput, sinks: &Tensor, d_sinks: &Tensor) -> Result<()> {
         self.add_rows(d_sinks, &attention::sink_backward(d, attended, sinks)?)
     }
 
@@ -320,7 +320,7 @@ impl Kernels for Reference {
         ((from_log_prob + from_entropy)? / f64::from(temperature))?.to_dtype(self.precision)
     }
 
-    fn sample(&self, logits: &Tensor, requests: &[Draw]) -> Result<Vec<SampledToken>> {
+    fn sample(&self, logits: &Tensor, requests: &[SampleRequest]) -> Result<Vec<SampledToken>> {
         requests.iter().map(|request| self.sample_one(logits, request)).collect()
     }
 

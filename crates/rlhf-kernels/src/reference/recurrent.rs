@@ -6,7 +6,7 @@ use candle_core::{DType, Device, Result, Tensor};
 use super::{assign, sigmoid, to_f32};
 use crate::recurrent::{UNIT_EPSILON, convolved_sizes};
 use crate::{
-    Before, DeltaGradients, DeltaHeads, DeltaInput, DeltaParameterGradients, Gradient, Scan, require, to_host,
+    DeltaGradients, DeltaHeads, DeltaInput, DeltaParameterGradients, Gradient, Predecessor, Scan, require, to_host,
 };
 
 fn on_host(x: &Tensor) -> Result<Tensor> {
@@ -41,8 +41,8 @@ fn walk(
     let mut states = Vec::<TokenStates>::new();
     for (row, predecessor) in scan.before.iter().enumerate() {
         let before = match (*predecessor, table) {
-            (Before::Row(parent), _) => states[parent].after.clone(),
-            (Before::State(index), Some(table)) => on_host(&table.get(index)?)?.reshape(shape)?,
+            (Predecessor::Row(parent), _) => states[parent].after.clone(),
+            (Predecessor::State(index), Some(table)) => on_host(&table.get(index)?)?.reshape(shape)?,
             _ => Tensor::zeros(shape, DType::F32, &Device::Cpu)?,
         };
         let after = step(row, &before)?;
@@ -53,7 +53,7 @@ fn walk(
 
 /// Writes the state at the end of each chunk to its row of `table`, if it has one.
 fn store(scan: &Scan, table: &Tensor, states: &[TokenStates]) -> Result<()> {
-    for chunk in &scan.runs {
+    for chunk in &scan.chunks {
         if let Some(index) = chunk.to {
             let state = &states[chunk.rows.end - 1].after;
             assign(&table.narrow(0, index, 1)?, &state.to_device(table.device())?)?;
@@ -65,11 +65,11 @@ fn store(scan: &Scan, table: &Tensor, states: &[TokenStates]) -> Result<()> {
 /// Visits the rows from last to first. `step` maps the gradient of the state after a row to that of the state before
 /// it.
 fn walk_back(scan: &Scan, shape: &[usize], mut step: impl FnMut(usize, &Tensor) -> Result<Tensor>) -> Result<()> {
-    require!(scan.is_whole());
+    require!(scan.has_no_cached_state());
     let mut d_states = vec![Tensor::zeros(shape, DType::F32, &Device::Cpu)?; scan.tokens()];
     for row in (0..scan.tokens()).rev() {
         let d_before = step(row, &d_states[row])?;
-        if let Before::Row(parent) = scan.before[row] {
+        if let Predecessor::Row(parent) = scan.before[row] {
             d_states[parent] = (&d_states[parent] + d_before)?;
         }
     }

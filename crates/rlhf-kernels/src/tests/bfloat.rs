@@ -17,7 +17,7 @@ fn widened(tensor: &Tensor) -> Vec<f32> {
 fn every_kernel_agrees_with_its_reference_on_any_threads() {
     let all = CpuBf16::all();
     for (case, round) in cases_for(&all[0]).flat_map(|case| (0..12).map(move |round| (case, round))) {
-        let want = case.results(&Reference::beside(&all[0]), round, Sizes::Small).unwrap();
+        let want = case.results(&Reference::matching(&all[0]), round, Sizes::Small).unwrap();
         let depends_on_backend = ["matmul", "attend"].iter().any(|start| case.operation.starts_with(start));
         for kernels in &all[..if depends_on_backend { all.len() } else { 1 }] {
             let name = case.operation;
@@ -81,8 +81,8 @@ fn attention_is_bit_identical_for_any_segments_and_from_the_kv_cache() {
     let cut = |ends: &[usize]| -> Segments {
         ends.windows(2).map(|ends| Segment { rows: ends[0]..ends[1], context: vec![0..ends[0]; 1] }).collect()
     };
-    let pages: Vec<u32> = (0..tokens.div_ceil(PAGE) as u32).collect();
-    let pages = Pages { size: PAGE, sequences: (1..=tokens).map(|seen| (&pages[..], seen)).collect() };
+    let pages: Vec<u32> = (0..tokens.div_ceil(PAGE_SIZE) as u32).collect();
+    let pages = PageTables { size: PAGE_SIZE, sequences: (1..=tokens).map(|seen| (&pages[..], seen)).collect() };
     let windows = [None, Some(1), Some(37), Some(300)].map(|window| Heads { window, ..heads });
     for (kernels, heads) in CpuBf16::all().into_iter().flat_map(|kernels| windows.map(|heads| (kernels, heads))) {
         let [whole, parts] = [cut(&[0, tokens]), cut(&[0, 1, 45, 255, 257, 530, tokens])]

@@ -37,7 +37,7 @@ fn divergences_and_their_gradients_are_as_defined() {
             student[index] += shift;
             by_definition(kind, &student[row.clone()], &teacher[row])
         };
-        for kernels in [&Cpu as &dyn Kernels, &Reference::beside(&Cpu)] {
+        for kernels in [&Cpu as &dyn Kernels, &Reference::matching(&Cpu)] {
             let (values, gradients) =
                 kernels.divergence(tensor(&student), &tensor(&teacher), &weights, kind, TEMPERATURE as f32).unwrap();
             for (index, gradient) in gradients.flatten_all().unwrap().to_vec1::<f32>().unwrap().into_iter().enumerate()

@@ -10,7 +10,7 @@ use candle_core::{DType, Device, Tensor};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use crate::check::{FEWEST_ROUNDS, Guarded, Sizes, Verdict, cases_for, compare, difference, operations};
+use crate::check::{CheckResult, FallbackKernels, MIN_ROUNDS, Sizes, cases_for, compare, difference, operations};
 use crate::cpu::{Emulated, emulate};
 use crate::*;
 
@@ -34,7 +34,7 @@ fn every_kernel_agrees_with_its_reference_on_any_threads() {
         let name = case.operation;
         for round in 0..24 {
             let run = || case.results(&Cpu, round, Sizes::Small).unwrap();
-            let want = case.results(&Reference::beside(&Cpu), round, Sizes::Small).unwrap();
+            let want = case.results(&Reference::matching(&Cpu), round, Sizes::Small).unwrap();
             for width in [None, Some(Emulated::FourLanes), Some(Emulated::SixteenLanes)] {
                 let difference = difference(&on_threads(3, width, run), &want, DType::F32).unwrap();
                 assert!(difference <= 1.0, "{name}, round {round}, {width:?}: {difference} times the tolerance");
@@ -46,18 +46,18 @@ fn every_kernel_agrees_with_its_reference_on_any_threads() {
 
 #[test]
 fn a_wrong_kernel_is_named_and_replaced() {
-    let faulty = |kernels: &dyn Kernels| -> Vec<Verdict> {
-        let verdicts = operations().map(|operation| compare(kernels, operation, FEWEST_ROUNDS, Sizes::Small).unwrap());
+    let faulty = |kernels: &dyn Kernels| -> Vec<CheckResult> {
+        let verdicts = operations().map(|operation| compare(kernels, operation, MIN_ROUNDS, Sizes::Small).unwrap());
         verdicts.filter(|verdict| !verdict.agrees()).collect()
     };
     // The faulty kernel is a GEMM that rounds its operands, as TF32 would.
-    let mut planted = Guarded::new(Arc::new(Cpu), vec!["matmul_add".into()]);
+    let mut planted = FallbackKernels::new(Arc::new(Cpu), vec!["matmul_add".into()]);
     planted.fallback = Box::new(Reference { device: Device::Cpu, precision: DType::F16 });
 
     let verdicts = faulty(&planted);
     assert_eq!(verdicts.iter().map(|verdict| verdict.operation).collect::<Vec<_>>(), ["matmul_add"]);
     assert!(verdicts[0].to_string().starts_with("differs by"), "{}", verdicts[0]);
-    assert!(faulty(&Guarded::new(Arc::new(planted), vec!["matmul_add".into()])).is_empty());
+    assert!(faulty(&FallbackKernels::new(Arc::new(planted), vec!["matmul_add".into()])).is_empty());
 }
 
 #[test]
@@ -68,7 +68,7 @@ fn reference_attention_is_correct_when_it_cuts_a_segment_into_chunks() {
     let [d, query, key, value] = [8, 8, 4, 4].map(|width| random(rng, &[1100, width]));
     let input = Qkv { query, key, value };
     let segments = segments.into_iter().collect();
-    let [got, want] = [&Reference::beside(&Cpu) as &dyn Kernels, &Cpu].map(|kernels| {
+    let [got, want] = [&Reference::matching(&Cpu) as &dyn Kernels, &Cpu].map(|kernels| {
         let attended = kernels.attend(&input, heads, &segments).unwrap();
         let d = kernels.attend_backward(&d, &input, &attended, heads, &segments).unwrap();
         [attended.output, d.query, d.key, d.value].iter().flat_map(floats).collect::<Vec<_>>()
@@ -140,5 +140,7 @@ fn a_nan_logit_is_not_hidden() {
     let logits = Tensor::new(&[[0.0, f32::NAN, 1.0]], &Device::Cpu).unwrap();
     assert!(Cpu.token_stats(&logits, &[0], 1.0).unwrap()[0].log_prob.is_nan());
     let sampling = Sampling { temperature: 1.0, top_k: None, top_p: 0.5 };
-    assert!(Cpu.sample(&logits, &[Draw { row: 0, uniform: 0.5, sampling }]).unwrap()[0].stats.log_prob.is_nan());
+    assert!(
+        Cpu.sample(&logits, &[SampleRequest { row: 0, uniform: 0.5, sampling }]).unwrap()[0].stats.log_prob.is_nan()
+    );
 }

@@ -9,11 +9,11 @@ use std::collections::HashSet;
 use anyhow::{Result, ensure};
 use rlhf_kernels::NormKind;
 
-use crate::arch::config::Config;
+use crate::arch::config::ModelConfig;
 use crate::layers::{Adapter, Block, Decoder, Embedding, Linear, Norm, RopeTable};
 use crate::names::{LANGUAGE_HEAD, bare};
-use crate::params::form::Form;
-use crate::params::{Id, Init, Parts, Spec, Split};
+use crate::params::form::StoredForm;
+use crate::params::{AxisPartition, Init, ParamId, ParamSpec, Split};
 
 /// The output layer of a model.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,7 +48,7 @@ pub struct Lora {
 }
 
 pub(crate) struct Builder<'a> {
-    pub config: &'a Config,
+    pub config: &'a ModelConfig,
     /// Whether the blocks' matrices are stored as `[inputs, outputs]`, as in GPT-2.
     pub inputs_first: bool,
     /// The constant that is added to a norm's weight to get its gain.
@@ -59,7 +59,7 @@ pub(crate) struct Builder<'a> {
     training: &'a Training,
     /// The index of the block that is being built, and the prefix of its modules' names.
     block: Option<(usize, String)>,
-    specs: Vec<Spec>,
+    specs: Vec<ParamSpec>,
     /// The names of the linear layers that can have an adapter.
     linears: Vec<String>,
     ropes: Vec<RopeTable>,
@@ -67,7 +67,7 @@ pub(crate) struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(config: &'a Config, head: Head, training: &'a Training) -> Self {
+    pub fn new(config: &'a ModelConfig, head: Head, training: &'a Training) -> Self {
         Self {
             config,
             inputs_first: false,
@@ -96,7 +96,7 @@ impl<'a> Builder<'a> {
 
     /// A vocabulary-parallel embedding. `positions` names the table of learned position embeddings, if there is one.
     pub fn embedding(&mut self, module: &str, positions: Option<&str>) -> Embedding {
-        let Config { vocabulary, context, hidden, .. } = *self.config;
+        let ModelConfig { vocabulary, context, hidden, .. } = *self.config;
         let tokens = self.weight(module, &[vocabulary, hidden]);
         let parts = self.partition(vocabulary);
         let mut positions = positions.map(|module| self.weight(module, &[context, hidden]));
@@ -104,7 +104,7 @@ impl<'a> Builder<'a> {
         if !self.is_leader() {
             positions = None;
         }
-        Embedding { tokens: self.split(tokens, 0, &parts), first: parts.start(), positions, scale: 1.0 }
+        Embedding { tokens: self.split(tokens, 0, &parts), first_token: parts.start(), positions, scale: 1.0 }
     }
 
     /// Completes the decoder by adding its head. A head that is not a language-model head is named `module`.
@@ -117,29 +117,29 @@ impl<'a> Builder<'a> {
         let norms = blocks.iter().flat_map(Block::norms).chain([&norm]).map(|norm| (norm.weight, norm.bias));
         for (weight, bias) in norms.chain([(head.weight, head.bias)]) {
             for id in bias.into_iter().chain([weight]) {
-                self.specs[id.0].split.is_repeated = true;
+                self.specs[id.0].split.has_full_gradient = true;
             }
         }
         Decoder { embedding, ropes: std::mem::take(&mut self.ropes), blocks, norm, scale: 1.0, head, vocabulary }
     }
 
     /// Divides an axis evenly among the tensor-parallel ranks.
-    pub fn partition(&self, length: usize) -> Parts {
-        Parts::even(length, self.config.division.tensor)
+    pub fn partition(&self, length: usize) -> AxisPartition {
+        AxisPartition::even(length, self.config.partition.tensor)
     }
 
     /// Gives every tensor-parallel rank the whole of an axis.
-    pub fn replicate(&self, length: usize) -> Parts {
-        Parts::shared(length, self.config.division.tensor)
+    pub fn replicate(&self, length: usize) -> AxisPartition {
+        AxisPartition::replicated(length, self.config.partition.tensor)
     }
 
     /// Whether this is the first tensor-parallel rank, which alone adds terms such as a row-parallel layer's bias.
     pub fn is_leader(&self) -> bool {
-        self.config.division.tensor.rank == 0
+        self.config.partition.tensor.rank == 0
     }
 
     /// Declares a parameter's tensor-parallel partition. By default, every rank holds all of a parameter.
-    pub fn split(&mut self, id: Id, axis: usize, parts: &Parts) -> Id {
+    pub fn split(&mut self, id: ParamId, axis: usize, parts: &AxisPartition) -> ParamId {
         let split = &mut self.specs[id.0].split;
         split.axis = axis;
         split.parts = parts.clone();
@@ -147,9 +147,9 @@ impl<'a> Builder<'a> {
     }
 
     /// Declares a parameter's expert-parallel partition. Call this before [`split`](Self::split).
-    pub fn partition_experts(&mut self, Id(index): Id, experts: &Parts) {
+    pub fn partition_experts(&mut self, ParamId(index): ParamId, experts: &AxisPartition) {
         let rows = experts.times(self.specs[index].shape[0] / experts.length);
-        self.specs[index].split.parts = self.replicate(rows.own_length());
+        self.specs[index].split.parts = self.replicate(rows.local_length());
         self.specs[index].split.experts = (rows.ranks() > 1).then_some(rows);
     }
 
@@ -158,7 +158,7 @@ impl<'a> Builder<'a> {
     }
 
     fn head(&mut self, embedding: &Embedding, module: &str) -> Linear {
-        let linear = |weight, bias| Linear { weight, bias, inputs_first: false, adapter: None, is_spare: false };
+        let linear = |weight, bias| Linear { weight, bias, inputs_first: false, adapter: None, is_redundant: false };
         let table = &mut self.specs[embedding.tokens.0];
         // With tied weights, a checkpoint may store the embedding under the head's name.
         table.alias = Some(LANGUAGE_HEAD);
@@ -187,7 +187,7 @@ impl<'a> Builder<'a> {
     }
 
     /// A column-parallel linear layer: each rank computes its part of the `outputs`.
-    pub fn column_parallel(&mut self, module: &str, inputs: usize, outputs: &Parts, bias: bool) -> Linear {
+    pub fn column_parallel(&mut self, module: &str, inputs: usize, outputs: &AxisPartition, bias: bool) -> Linear {
         let linear = self.replicated_linear(module, inputs, outputs.length, bias);
         self.split(linear.weight, usize::from(linear.inputs_first), outputs);
         if let Some(bias) = linear.bias {
@@ -200,14 +200,14 @@ impl<'a> Builder<'a> {
     }
 
     /// A row-parallel linear layer back to the residual stream: each rank has its part of the `inputs`.
-    pub fn row_parallel(&mut self, module: &str, inputs: &Parts, bias: bool) -> Linear {
+    pub fn row_parallel(&mut self, module: &str, inputs: &AxisPartition, bias: bool) -> Linear {
         let linear = self.replicated_linear(module, inputs.length, self.config.hidden, bias);
         self.split(linear.weight, usize::from(!linear.inputs_first), inputs);
         if let Some(adapter) = linear.adapter {
             self.split(adapter.a, 1, inputs);
         }
         let bias = if self.is_leader() { linear.bias } else { None };
-        Linear { bias, is_spare: inputs.is_spare(), ..linear }
+        Linear { bias, is_redundant: inputs.is_redundant(), ..linear }
     }
 
     /// A linear layer that every rank holds whole.
@@ -225,15 +225,15 @@ impl<'a> Builder<'a> {
             _ => None,
         };
         self.linears.push(name);
-        Linear { weight, bias, inputs_first, adapter, is_spare: false }
+        Linear { weight, bias, inputs_first, adapter, is_redundant: false }
     }
 
     /// A router's linear layer. It takes no adapter, and is never quantized.
     pub fn router_linear(&mut self, module: &str, outputs: usize, bias: bool) -> Linear {
         let weight = self.weight(module, &[outputs, self.config.hidden]);
-        self.specs[weight.0].is_delicate = true;
+        self.specs[weight.0].is_precision_sensitive = true;
         let bias = bias.then(|| self.tensor(&format!("{module}.bias"), &[outputs]));
-        Linear { weight, bias, inputs_first: false, adapter: None, is_spare: false }
+        Linear { weight, bias, inputs_first: false, adapter: None, is_redundant: false }
     }
 
     pub fn norm(&mut self, module: &str, kind: NormKind, width: usize) -> Norm {
@@ -257,17 +257,18 @@ impl<'a> Builder<'a> {
         self.routers - 1
     }
 
-    pub fn weight(&mut self, module: &str, shape: &[usize]) -> Id {
+    pub fn weight(&mut self, module: &str, shape: &[usize]) -> ParamId {
         self.tensor(&format!("{module}.weight"), shape)
     }
 
-    pub fn tensor(&mut self, name: &str, shape: &[usize]) -> Id {
+    pub fn tensor(&mut self, name: &str, shape: &[usize]) -> ParamId {
         self.spec(name, shape, Init::Stored, *self.training == Training::Full)
     }
 
     /// A parameter that a checkpoint may store in any of these forms.
-    pub fn tensor_with_forms(&mut self, name: &str, shape: &[usize], forms: Vec<Form>) -> Id {
-        let id = self.spec(name, shape, Init::Stored, *self.training == Training::Full && forms != [Form::Buffer]);
+    pub fn tensor_with_forms(&mut self, name: &str, shape: &[usize], forms: Vec<StoredForm>) -> ParamId {
+        let id =
+            self.spec(name, shape, Init::Stored, *self.training == Training::Full && forms != [StoredForm::Buffer]);
         self.specs[id.0].forms = forms;
         id
     }
@@ -277,13 +278,13 @@ impl<'a> Builder<'a> {
         format!("{}{relative}", self.block.as_ref().map_or("", |(_, prefix)| prefix))
     }
 
-    fn spec(&mut self, name: &str, shape: &[usize], init: Init, trainable: bool) -> Id {
+    fn spec(&mut self, name: &str, shape: &[usize], init: Init, trainable: bool) -> ParamId {
         let name = self.full_name(name);
         let shape = shape.to_vec();
-        let forms = vec![Form::Plain];
+        let forms = vec![StoredForm::Plain];
         let unit = self.block.as_ref().map_or(self.config.layers, |(layer, _)| *layer);
-        let split = Split { experts: None, axis: 0, parts: self.replicate(shape[0]), is_repeated: false };
-        self.specs.push(Spec {
+        let split = Split { experts: None, axis: 0, parts: self.replicate(shape[0]), has_full_gradient: false };
+        self.specs.push(ParamSpec {
             name,
             alias: None,
             shape,
@@ -292,15 +293,15 @@ impl<'a> Builder<'a> {
             init,
             trainable,
             unit,
-            is_delicate: false,
+            is_precision_sensitive: false,
             is_int8: false,
         });
-        Id(self.specs.len() - 1)
+        ParamId(self.specs.len() - 1)
     }
 
     /// Checks the tensor-parallel size and the LoRA targets against the model, and returns the parameters' specs.
-    pub fn finish(self) -> Result<Vec<Spec>> {
-        let ranks = self.config.division.tensor.ranks;
+    pub fn finish(self) -> Result<Vec<ParamSpec>> {
+        let ranks = self.config.partition.tensor.ranks;
         for (what, size) in [("vocabulary", Some(self.config.vocabulary)), ("experts' width", self.expert_width)] {
             let size = size.unwrap_or(ranks);
             ensure!(size >= ranks, "the model's {what} of {size} is too small to split over {ranks} ranks");

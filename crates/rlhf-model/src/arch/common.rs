@@ -4,11 +4,11 @@ use anyhow::{Context, Result, ensure};
 use rlhf_kernels::{Heads, NormKind};
 
 use crate::arch::builder::Builder;
-use crate::arch::config::Config;
+use crate::arch::config::ModelConfig;
 use crate::layers::{
-    After, Around, Attend, Attention, Block, Decoder, FeedForward, Mixer, Mlp, Norm, Projection, RopeTable,
+    Attention, Block, CoreAttention, Decoder, FeedForward, Mixer, Mlp, Norm, PostOp, Projection, RopeTable, Sublayer,
 };
-use crate::params::{Id, Parts};
+use crate::params::{AxisPartition, ParamId};
 
 /// How a layer's attention differs from Llama's.
 #[derive(Clone, Copy, Default)]
@@ -38,17 +38,17 @@ impl<'a> AttentionSpec<'a> {
     }
 
     /// Llama's attention, with biases if the config sets `attention_bias`.
-    pub fn read(config: &Config, rope: &'a RopeTable) -> Result<Self> {
+    pub fn read(config: &ModelConfig, rope: &'a RopeTable) -> Result<Self> {
         let bias = config.fields().is_on("attention_bias")?;
         Ok(Self { qkv_bias: bias, output_bias: bias, ..Self::new(rope) })
     }
 
     pub fn build(self, b: &mut Builder) -> Mixer {
-        let &Config { context, heads, all_heads, .. } = b.config;
+        let &ModelConfig { context, heads, all_heads, .. } = b.config;
         let name = |module: &str| format!("self_attn.{module}");
         let query_heads = b.partition(all_heads.query);
         let query = query_heads.times(heads.size);
-        let key = query_heads.keys(all_heads.key).times(heads.size);
+        let key = query_heads.kv_heads(all_heads.key).times(heads.size);
         let mut outputs = [query.times(if self.is_gated { 2 } else { 1 }), key.clone(), key.clone()];
         // A norm that spans the heads needs all of them, so every rank computes all heads and then keeps its own.
         let mut own = None;
@@ -60,12 +60,12 @@ impl<'a> AttentionSpec<'a> {
         let modules = if self.is_fused { &["qkv_proj"][..] } else { &["q_proj", "k_proj", "v_proj"] };
         let projection = b.projection("self_attn", modules, &outputs, self.qkv_bias);
         let norm_widths = if self.norms_span_heads { [query.length, key.length] } else { [heads.size; 2] };
-        let attend = Attend {
+        let attend = CoreAttention {
             heads: Heads { window: self.window.filter(|&window| window < context), ..heads },
             norms: self
                 .norms
                 .map(|modules| [0, 1].map(|index| b.norm(&name(modules[index]), NormKind::Rms, norm_widths[index]))),
-            own,
+            local_columns: own,
             rope: self.rope.map(|rope| b.rope(rope)),
             sinks: self.has_sinks.then(|| b.partitioned_tensor("self_attn.sinks", &query_heads, &[])),
             is_latent: false,
@@ -75,7 +75,7 @@ impl<'a> AttentionSpec<'a> {
     }
 }
 
-impl Config {
+impl ModelConfig {
     /// The sliding window of each layer. `layer_types` says which layers slide. If the config lacks it, `slides` does.
     pub(super) fn windows(&self, window: Option<usize>, slides: impl Fn(usize) -> bool) -> Result<Vec<Option<usize>>> {
         let sliding = self
@@ -101,19 +101,19 @@ impl Builder<'_> {
     }
 
     /// A parameter whose first axis is partitioned as `rows`, and whose other axes have this `shape`.
-    pub fn partitioned_tensor(&mut self, name: &str, rows: &Parts, shape: &[usize]) -> Id {
+    pub fn partitioned_tensor(&mut self, name: &str, rows: &AxisPartition, shape: &[usize]) -> ParamId {
         let id = self.tensor(name, &[&[rows.length], shape].concat());
         self.split(id, 0, rows)
     }
 
     /// A column-parallel projection from the residual stream to results of these `widths`. `modules` names either one
     /// fused layer, or one layer for each result.
-    pub fn projection(&mut self, parent: &str, modules: &[&str], widths: &[Parts], bias: bool) -> Projection {
-        let outputs = if modules.len() < widths.len() { &[Parts::chain(widths)] } else { widths };
+    pub fn projection(&mut self, parent: &str, modules: &[&str], widths: &[AxisPartition], bias: bool) -> Projection {
+        let outputs = if modules.len() < widths.len() { &[AxisPartition::chain(widths)] } else { widths };
         let linear =
             |(module, outputs)| self.column_parallel(&format!("{parent}.{module}"), self.config.hidden, outputs, bias);
         let linears = modules.iter().zip(outputs).map(linear).collect();
-        Projection { linears, widths: widths.iter().map(Parts::own_length).collect() }
+        Projection { linears, widths: widths.iter().map(AxisPartition::local_length).collect() }
     }
 
     /// A gated MLP. `modules` names the gate and up projections, or one fused layer for both, and then the down
@@ -141,14 +141,14 @@ impl Builder<'_> {
         before: Option<&str>,
         layer: impl FnOnce(&mut Self) -> Layer,
         after: Option<&str>,
-    ) -> Around<Layer> {
+    ) -> Sublayer<Layer> {
         let before = before.map(|module| self.rms_norm(module));
         let layer = layer(self);
         let after = match after {
-            Some(module) => After::Norm(self.rms_norm(module)),
-            None => After::Scale(1.0),
+            Some(module) => PostOp::Norm(self.rms_norm(module)),
+            None => PostOp::Scale(1.0),
         };
-        Around { before, layer, after }
+        Sublayer { before, layer, after }
     }
 
     /// Llama's pre-norm block.

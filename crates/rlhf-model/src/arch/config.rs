@@ -2,15 +2,15 @@
 //! rejected with an error that names it.
 
 use anyhow::{Context, Result, ensure};
-use rlhf_kernels::{Activation, Cache, Heads};
+use rlhf_kernels::{Activation, CacheKind, Heads};
 use serde_json::{Map, Value};
 
 use crate::arch::builder::{Builder, Head, Training};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
 use crate::layers::Decoder;
-use crate::params::{Parts, Spec};
-use crate::ranks::Division;
+use crate::params::{AxisPartition, ParamSpec};
+use crate::ranks::ModelPartition;
 
 /// Everything that is specific to one `model_type`.
 #[derive(Debug)]
@@ -25,7 +25,7 @@ pub(crate) struct Family {
     pub read: fn(Fields) -> Result<Sizes>,
     /// Builds the layers. The order in which it creates parameters fixes the order of sums and of LoRA's random
     /// initialization, so it must not change.
-    pub build: fn(&Config, &mut Builder) -> Result<Decoder>,
+    pub build: fn(&ModelConfig, &mut Builder) -> Result<Decoder>,
     /// The module that contains the embedding and the blocks. If it is not `model`, the decoder's fields are under
     /// `text_config`.
     pub module: &'static str,
@@ -48,8 +48,7 @@ pub(crate) struct Sizes {
 }
 
 #[derive(Clone, Debug)]
-// RENAME: ModelConfig
-pub struct Config {
+pub struct ModelConfig {
     /// The number of rows of the embedding, which may exceed the tokenizer's vocabulary.
     pub vocabulary: usize,
     /// The maximum sequence length, in tokens.
@@ -62,8 +61,7 @@ pub struct Config {
     pub heads: Heads,
     /// The attention heads of the whole model.
     pub(crate) all_heads: Heads,
-    // RENAME: partition
-    pub(crate) division: Division,
+    pub(crate) partition: ModelPartition,
     pub(crate) activation: Activation,
     pub(crate) epsilon: f32,
     /// Whether the language-model head shares the embedding's weights.
@@ -71,7 +69,7 @@ pub struct Config {
     /// Whether the checkpoint is in bfloat16 or float16.
     pub(crate) stored_in_half: bool,
     /// The kind of cache that each layer uses.
-    pub(crate) caches: Vec<Cache>,
+    pub(crate) caches: Vec<CacheKind>,
     /// The number of MoE layers.
     pub routers: usize,
     /// The number of experts in each MoE layer.
@@ -112,7 +110,7 @@ impl Family {
         model_type: &'static str,
         class_prefix: &'static str,
         defaults: fn() -> Value,
-        build: fn(&Config, &mut Builder) -> Result<Decoder>,
+        build: fn(&ModelConfig, &mut Builder) -> Result<Decoder>,
     ) -> Self {
         Self {
             model_type,
@@ -159,7 +157,7 @@ impl Family {
         Ok(())
     }
 
-    pub fn parse(&'static self, given: Fields) -> Result<Config> {
+    pub fn parse(&'static self, given: Fields) -> Result<ModelConfig> {
         self.check_architectures(given)?;
         given.reject_unsupported_weights(self.model_type == "gpt_oss")?;
         let given_text =
@@ -178,7 +176,7 @@ impl Family {
         {
             tied = flag;
         }
-        let config = Config {
+        let config = ModelConfig {
             vocabulary,
             context,
             family: self,
@@ -187,7 +185,7 @@ impl Family {
             layers,
             heads,
             all_heads: heads,
-            division: Division::WHOLE,
+            partition: ModelPartition::WHOLE,
             activation,
             epsilon,
             tied,
@@ -198,7 +196,7 @@ impl Family {
             json: given.0.clone(),
             text,
         };
-        config.divided(Division::WHOLE)
+        config.partitioned(ModelPartition::WHOLE)
     }
 
     /// The name of a parameter in a checkpoint.
@@ -212,15 +210,14 @@ impl Family {
     }
 }
 
-impl Config {
+impl ModelConfig {
     /// The config of one rank's partition of the model.
-    // RENAME: partitioned
-    pub fn divided(&self, division: Division) -> Result<Self> {
-        let queries = Parts::even(self.all_heads.query, division.tensor);
-        let query = queries.own_length();
-        let key = queries.keys(self.all_heads.key).own_length();
-        let mut config = Self { heads: Heads { query, key, ..self.all_heads }, division, ..self.clone() };
-        let (decoder, _) = config.plan(Head::Language, &Training::Frozen)?;
+    pub fn partitioned(&self, partition: ModelPartition) -> Result<Self> {
+        let queries = AxisPartition::even(self.all_heads.query, partition.tensor);
+        let query = queries.local_length();
+        let key = queries.kv_heads(self.all_heads.key).local_length();
+        let mut config = Self { heads: Heads { query, key, ..self.all_heads }, partition, ..self.clone() };
+        let (decoder, _) = config.build_decoder(Head::Language, &Training::Frozen)?;
         config.caches = decoder.blocks.iter().map(|block| block.mixer.layer.cache()).collect();
         config.routers = decoder.routers().count();
         config.experts = decoder.routers().last().map_or(0, |router| router.experts);
@@ -243,14 +240,13 @@ impl Config {
     }
 
     /// Whether any layer is recurrent, which means that it carries a state from token to token.
-    // RENAME: is_recurrent
-    pub fn recurs(&self) -> bool {
-        self.caches.iter().any(|cache| matches!(cache, Cache::State(_)))
+    pub fn is_recurrent(&self) -> bool {
+        self.caches.iter().any(|cache| matches!(cache, CacheKind::State(_)))
     }
 
     /// The length of the sliding window, if any layer has one.
     pub(crate) fn window(&self) -> Option<usize> {
-        self.caches.iter().find_map(|cache| if let Cache::Window(window) = cache { Some(*window) } else { None })
+        self.caches.iter().find_map(|cache| if let CacheKind::Window(window) = cache { Some(*window) } else { None })
     }
 
     pub fn model_type(&self) -> &'static str {
@@ -258,8 +254,7 @@ impl Config {
     }
 
     /// The name prefixes of the tensors that are not loaded, and that an export copies unchanged.
-    // RENAME: unused_prefixes
-    pub(crate) fn carried(&self) -> Result<Vec<String>> {
+    pub(crate) fn unused_prefixes(&self) -> Result<Vec<String>> {
         let mut prefixes = Vec::from_iter(self.family.carried.iter().map(ToString::to_string));
         // DeepSeek stores its multi-token prediction layers after the ordinary ones.
         let mtp_layers = self.fields().count("num_nextn_predict_layers")?.unwrap_or(0).min(MAX_LAYERS);
@@ -268,8 +263,7 @@ impl Config {
     }
 
     /// Builds the decoder's layers, and returns them with the specs of their parameters. No weights are allocated.
-    // RENAME: build_decoder
-    pub(crate) fn plan(&self, head: Head, training: &Training) -> Result<(Decoder, Vec<Spec>)> {
+    pub(crate) fn build_decoder(&self, head: Head, training: &Training) -> Result<(Decoder, Vec<ParamSpec>)> {
         let mut builder = Builder::new(self, head, training);
         let decoder = (self.family.build)(self, &mut builder)?;
         Ok((decoder, builder.finish()?))

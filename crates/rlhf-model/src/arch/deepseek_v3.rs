@@ -6,12 +6,12 @@ use rlhf_kernels::{Heads, NormKind, Routing, Scoring};
 use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
-use crate::arch::config::{Config, Family, Sizes};
+use crate::arch::config::{Family, ModelConfig, Sizes};
 use crate::arch::experts::MoeSpec;
 use crate::arch::fields::Fields;
 use crate::arch::rope;
-use crate::layers::{Attend, Decoder, Experts, LatentAttention, LatentSizes, Mixer, Norm, RopeTable};
-use crate::params::form::Form;
+use crate::layers::{CoreAttention, Decoder, Experts, LatentAttention, LatentSizes, Mixer, Norm, RopeTable};
+use crate::params::form::StoredForm;
 
 pub const FAMILY: Family = Family { read, ..Family::new("deepseek_v3", "DeepseekV3", defaults, build) };
 
@@ -42,7 +42,7 @@ fn read(fields: Fields) -> Result<Sizes> {
     Ok(Sizes { heads: Heads { scale, ..Heads::new(heads, 1, rotated + latent) }, ..sizes })
 }
 
-fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     let fields = config.fields();
     let sizes = latent_sizes(config.fields())?;
     config.uniform_window(None)?;
@@ -54,12 +54,12 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
         scoring: Scoring::Sigmoid,
         normalises: fields.is_on("norm_topk_prob")?,
         scale: fields.required_number("routed_scaling_factor")? as f32,
-        sets: fields.required_size("n_group")?,
-        open_sets: fields.required_size("topk_group")?,
+        expert_groups: fields.required_size("n_group")?,
+        top_groups: fields.required_size("topk_group")?,
         ..experts.routing
     };
     ensure!(
-        experts.routing.suits(experts.count),
+        experts.routing.is_valid_for(experts.count),
         "`n_group` and `topk_group` do not suit its {} experts",
         experts.count
     );
@@ -68,7 +68,7 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let sparse = |b: &mut Builder| {
         let mut layer = experts.build(b);
         layer.router.bias =
-            Some(b.tensor_with_forms("mlp.gate.e_score_correction_bias", &[experts.count], vec![Form::Buffer]));
+            Some(b.tensor_with_forms("mlp.gate.e_score_correction_bias", &[experts.count], vec![StoredForm::Buffer]));
         Experts { shared: Some(b.mlp("mlp.shared_experts", shared * experts.width, false)), ..layer }.into()
     };
     let rope = rope::read(fields, sizes.rotated)?;
@@ -92,16 +92,16 @@ fn attention(b: &mut Builder, sizes: LatentSizes, rank: Option<usize>, rope: &Ro
     };
     let query = if rank.is_some() { "self_attn.q_b_proj" } else { "self_attn.q_proj" };
     Mixer::Latent(Box::new(LatentAttention {
-        sizes: LatentSizes { heads: heads.own_length(), ..sizes },
-        narrowing: rank.map(narrowing),
+        sizes: LatentSizes { heads: heads.local_length(), ..sizes },
+        query_down: rank.map(narrowing),
         query: b.column_parallel(query, rank.unwrap_or(hidden), &heads.times(plain + rotated), false),
-        compress: b.replicated_linear("self_attn.kv_a_proj_with_mqa", hidden, latent + rotated, bias),
+        kv_down: b.replicated_linear("self_attn.kv_a_proj_with_mqa", hidden, latent + rotated, bias),
         latent_norm: norm(b, "self_attn.kv_a_layernorm", latent),
-        expand: b.partitioned_tensor("self_attn.kv_b_proj.weight", &heads.times(plain + value), &[latent]),
-        attend: Attend {
+        kv_up: b.partitioned_tensor("self_attn.kv_b_proj.weight", &heads.times(plain + value), &[latent]),
+        attend: CoreAttention {
             heads: b.config.heads,
             norms: None,
-            own: None,
+            local_columns: None,
             rope: Some(b.rope(rope)),
             sinks: None,
             is_latent: true,

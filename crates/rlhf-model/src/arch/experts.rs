@@ -1,14 +1,14 @@
 //! Builds a mixture-of-experts (MoE) layer, and describes how each family stores its experts.
 
 use anyhow::{Result, ensure};
-use rlhf_kernels::{MOST_EXPERTS, Routing};
+use rlhf_kernels::{MAX_EXPERTS, Routing};
 
 use crate::arch::builder::Builder;
 use crate::arch::fields::Fields;
-use crate::layers::{Experts, Grouped, Router};
-use crate::params::Parts;
-use crate::params::form::{Form, Part, Stacked};
-use crate::ranks::Division;
+use crate::layers::{Experts, GroupedLinear, Router};
+use crate::params::AxisPartition;
+use crate::params::form::{Stacked, StackedPart, StoredForm};
+use crate::ranks::ModelPartition;
 
 /// How a checkpoint stores the gate, up and down projections of a layer's experts. Names are relative to the layer's
 /// module.
@@ -46,7 +46,7 @@ impl MoeSpec {
         fields.require_value("router_jitter_noise", 0.0)?;
         let count = fields.aliased_size(count_keys[0], count_keys[1])?;
         let top_k = fields.required_size("num_experts_per_tok")?;
-        ensure!(count <= MOST_EXPERTS, "it has {count} experts in a layer, and at most {MOST_EXPERTS} are supported");
+        ensure!(count <= MAX_EXPERTS, "it has {count} experts in a layer, and at most {MAX_EXPERTS} are supported");
         ensure!(top_k <= count, "`num_experts_per_tok` is more than its {count} experts");
         let width = fields.required_size(width_key)?;
         let routing = Routing::top(top_k);
@@ -59,11 +59,11 @@ impl MoeSpec {
         let router =
             Router { linear, routing: self.routing.clone(), bias: None, experts, index: Some(b.next_router()) };
         // If a model has fewer experts than expert-parallel ranks, as a small teacher may, every rank keeps them all.
-        let mut expert_rank = b.config.division.experts;
+        let mut expert_rank = b.config.partition.experts;
         if expert_rank.ranks > experts {
-            expert_rank = Division::WHOLE.experts;
+            expert_rank = ModelPartition::WHOLE.experts;
         }
-        let local_experts = Parts::even(experts, expert_rank);
+        let local_experts = AxisPartition::even(experts, expert_rank);
         let intermediate = b.partition(self.width);
         b.expert_width = Some(self.width);
         let gate = self.projection(b, Role::Gate, &local_experts, &intermediate);
@@ -72,8 +72,8 @@ impl MoeSpec {
         Experts {
             router,
             activation: b.config.activation,
-            width: intermediate.own_length(),
-            spread: (local_experts.ranks() > 1).then_some(local_experts),
+            width: intermediate.local_length(),
+            expert_partition: (local_experts.ranks() > 1).then_some(local_experts),
             gate,
             up,
             down,
@@ -87,7 +87,13 @@ impl MoeSpec {
     }
 
     /// One projection of all the experts, stacked into a single parameter.
-    fn projection(&self, b: &mut Builder, role: Role, local_experts: &Parts, intermediate: &Parts) -> Grouped {
+    fn projection(
+        &self,
+        b: &mut Builder,
+        role: Role,
+        local_experts: &AxisPartition,
+        intermediate: &AxisPartition,
+    ) -> GroupedLinear {
         let hidden = b.config.hidden;
         let (outputs, inputs) = if role == Role::Down { (hidden, self.width) } else { (self.width, hidden) };
         let module = b.full_name(self.module);
@@ -102,17 +108,17 @@ impl MoeSpec {
             b.partition_experts(id, local_experts);
         }
 
-        let experts = local_experts.own_length();
+        let experts = local_experts.local_length();
         if role == Role::Down {
             b.split(weight, 1, intermediate);
             let bias = if b.is_leader() { bias } else { None };
-            return Grouped { weight, bias, experts };
+            return GroupedLinear { weight, bias, experts };
         }
-        let rows_of_all_experts = Parts::chain(&vec![intermediate.clone(); experts]);
+        let rows_of_all_experts = AxisPartition::chain(&vec![intermediate.clone(); experts]);
         for id in parameters {
             b.split(id, 0, &rows_of_all_experts);
         }
-        Grouped { weight, bias, experts }
+        GroupedLinear { weight, bias, experts }
     }
 }
 
@@ -136,19 +142,22 @@ impl Role {
 
 impl ExpertStorage {
     /// Where a checkpoint with this layout stores the weight or the bias of one projection.
-    fn form(self, module: &str, role: Role, experts: usize, is_bias: bool) -> Form {
+    fn form(self, module: &str, role: Role, experts: usize, is_bias: bool) -> StoredForm {
         let index = role as usize;
         let (names, part) = match self {
             Self::PerExpert(names) => {
-                return Form::Each { pattern: format!("{module}.experts.#.{}.weight", names[index]), experts };
+                return StoredForm::PerExpert {
+                    pattern: format!("{module}.experts.#.{}.weight", names[index]),
+                    experts,
+                };
             }
-            Self::Stacked(names) => (names, Part::Half(index)),
-            Self::Interleaved => (["experts.gate_up_proj", "experts.down_proj"], Part::EverySecond(index)),
+            Self::Stacked(names) => (names, StackedPart::Half(index)),
+            Self::Interleaved => (["experts.gate_up_proj", "experts.down_proj"], StackedPart::EverySecond(index)),
         };
         let [gate_up_name, down_name] = names;
-        let (name, part) = if role == Role::Down { (down_name, Part::All) } else { (gate_up_name, part) };
+        let (name, part) = if role == Role::Down { (down_name, StackedPart::All) } else { (gate_up_name, part) };
         let suffix = if is_bias { "_bias" } else { "" };
         let inputs_first = matches!(self, Self::Interleaved) && !is_bias;
-        Form::Stacked(Stacked { name: format!("{module}.{name}{suffix}"), experts, part, inputs_first })
+        StoredForm::Stacked(Stacked { name: format!("{module}.{name}{suffix}"), experts, part, inputs_first })
     }
 }

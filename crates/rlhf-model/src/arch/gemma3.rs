@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
 use crate::arch::common::{AttentionSpec, QK_NORMS};
-use crate::arch::config::{Config, Family, Sizes};
+use crate::arch::config::{Family, ModelConfig, Sizes};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
 use crate::layers::{Block, Decoder};
@@ -38,7 +38,7 @@ fn read(fields: Fields) -> Result<Sizes> {
     Ok(Sizes { heads, activation: fields.activation("hidden_activation", "gelu_pytorch_tanh")?, ..sizes })
 }
 
-fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     let fields = config.fields();
     let pattern = config.fields().required_size("sliding_window_pattern")?;
     let ropes = rope::read_sliding_and_full(fields, config.heads.size, fields.number("rope_local_base_freq")?)?;

@@ -6,9 +6,9 @@ use rlhf_kernels::{Heads, NormKind};
 use serde_json::json;
 
 use crate::arch::builder::Builder;
-use crate::arch::config::{Config, Family, Sizes};
+use crate::arch::config::{Family, ModelConfig, Sizes};
 use crate::arch::fields::Fields;
-use crate::layers::{After, Around, Attend, Attention, Block, Decoder, FeedForward, Mixer, Mlp};
+use crate::layers::{Attention, Block, CoreAttention, Decoder, FeedForward, Mixer, Mlp, PostOp, Sublayer};
 
 pub const FAMILY: Family = Family {
     language_class_suffix: "LMHeadModel",
@@ -37,8 +37,8 @@ fn read(given: Fields) -> Result<Sizes> {
     })
 }
 
-fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
-    let Config { hidden, intermediate, heads, all_heads, activation, .. } = *config;
+fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
+    let ModelConfig { hidden, intermediate, heads, all_heads, activation, .. } = *config;
     let norm = |b: &mut Builder, module: &str| b.norm(module, NormKind::Layer, hidden);
     config.uniform_window(None)?;
     b.inputs_first = true;
@@ -47,24 +47,31 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let head_columns = b.partition(all_heads.query).times(heads.size);
     let inner = b.partition(intermediate);
     let blocks = b.blocks("transformer.h", |b, _| {
-        let mixer = Around {
+        let mixer = Sublayer {
             before: Some(norm(b, "ln_1")),
             layer: Mixer::Attention(Attention {
                 projection: b.projection("attn", &["c_attn"], &vec![head_columns.clone(); 3], true),
                 is_gated: false,
-                attend: Attend { heads, norms: None, own: None, rope: None, sinks: None, is_latent: false },
+                attend: CoreAttention {
+                    heads,
+                    norms: None,
+                    local_columns: None,
+                    rope: None,
+                    sinks: None,
+                    is_latent: false,
+                },
                 output: b.row_parallel("attn.c_proj", &head_columns, true),
             }),
-            after: After::Scale(1.0),
+            after: PostOp::Scale(1.0),
         };
-        let feed_forward = Around {
+        let feed_forward = Sublayer {
             before: Some(norm(b, "ln_2")),
             layer: FeedForward::Dense(Mlp {
                 activation,
                 projection: b.projection("mlp", &["c_fc"], std::slice::from_ref(&inner), true),
                 down: b.row_parallel("mlp.c_proj", &inner, true),
             }),
-            after: After::Scale(1.0),
+            after: PostOp::Scale(1.0),
         };
         Ok(Block { mixer, feed_forward })
     })?;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
 use crate::arch::common::AttentionSpec;
-use crate::arch::config::{Config, Family, Sizes};
+use crate::arch::config::{Family, ModelConfig, Sizes};
 use crate::arch::experts::{ExpertStorage, MoeSpec};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
@@ -36,7 +36,7 @@ fn read(fields: Fields) -> Result<Sizes> {
     Ok(Sizes { activation: Activation::Clamped(SWIGLU_LIMIT), ..Sizes::read(fields)? })
 }
 
-fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     let fields = config.fields();
     let rope = rope::read(config.fields(), config.heads.size)?;
     let windows = config.windows(Some(fields.required_size("sliding_window")?), |layer| layer.is_multiple_of(2))?;

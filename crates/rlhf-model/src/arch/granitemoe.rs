@@ -7,11 +7,11 @@ use serde_json::json;
 
 use crate::arch::builder::Builder;
 use crate::arch::common::AttentionSpec;
-use crate::arch::config::{Config, Family, Sizes};
+use crate::arch::config::{Family, ModelConfig, Sizes};
 use crate::arch::experts::{ExpertStorage, MoeSpec};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
-use crate::layers::{After, Decoder};
+use crate::layers::{Decoder, PostOp};
 
 pub const FAMILY: Family =
     Family { read, ..Family::new("granitemoe", "GraniteMoe", || json!({"num_experts_per_tok": 2}), build) };
@@ -25,7 +25,7 @@ fn multiplier(fields: Fields, key: &str) -> Result<f32> {
     Ok(fields.number(key)?.unwrap_or(1.0) as f32)
 }
 
-fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     let fields = config.fields();
     let rope = rope::read(config.fields(), config.heads.size)?;
     let attention = AttentionSpec { window: config.uniform_window(None)?, ..AttentionSpec::read(config, &rope)? };
@@ -38,8 +38,8 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let residual = multiplier(fields, "residual_multiplier")?;
     let mut decoder = b.decoder(|b, _| {
         let mut block = b.block(|b| attention.build(b), |b| experts.build(b).into())?;
-        block.mixer.after = After::Scale(residual);
-        block.feed_forward.after = After::Scale(residual);
+        block.mixer.after = PostOp::Scale(residual);
+        block.feed_forward.after = PostOp::Scale(residual);
         Ok(block)
     })?;
     decoder.embedding.scale = multiplier(fields, "embedding_multiplier")?;

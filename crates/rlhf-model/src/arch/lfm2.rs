@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
 use crate::arch::common::AttentionSpec;
-use crate::arch::config::{Config, Family, Sizes};
+use crate::arch::config::{Family, ModelConfig, Sizes};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
 use crate::layers::{Block, Convolution, Decoder, FeedForward, Mixer, ShortConvolution};
@@ -39,7 +39,7 @@ fn read(fields: Fields) -> Result<Sizes> {
     Sizes::read(Fields(&fields.with([("intermediate_size", width.into()), ("rms_norm_eps", epsilon.into())])))
 }
 
-fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     let fields = config.fields();
     let rope = rope::read(config.fields(), config.heads.size)?;
     let channels = b.partition(config.hidden);
@@ -59,7 +59,7 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
         let conv_bias = bias.then(|| b.partitioned_tensor("conv.conv.bias", &channels, &[]));
         Mixer::Convolution(ShortConvolution {
             projection: b.projection("conv", &["in_proj"], &vec![channels.clone(); 3], bias),
-            convolution: Convolution { weight, bias: conv_bias, channels: channels.own_length(), taps },
+            convolution: Convolution { weight, bias: conv_bias, channels: channels.local_length(), taps },
             output: b.row_parallel("conv.out_proj", &channels, bias),
         })
     };

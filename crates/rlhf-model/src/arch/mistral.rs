@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
 use crate::arch::common::AttentionSpec;
-use crate::arch::config::{Config, Family};
+use crate::arch::config::{Family, ModelConfig};
 use crate::arch::rope;
 use crate::layers::Decoder;
 
@@ -18,7 +18,7 @@ fn defaults() -> Value {
     json!({"max_position_embeddings": 131_072, "sliding_window": 4096, "num_key_value_heads": 8})
 }
 
-fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     let rope = rope::read(config.fields(), config.heads.size)?;
     let windows = config.windows(config.fields().size("sliding_window")?, |_| true)?;
     let attention = |layer: usize| AttentionSpec { window: windows[layer], ..AttentionSpec::new(&rope) };

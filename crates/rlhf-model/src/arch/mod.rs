@@ -32,7 +32,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
-use crate::arch::config::{Config, Family};
+use crate::arch::config::{Family, ModelConfig};
 use crate::arch::encoder::EncoderConfig;
 use crate::arch::fields::Fields;
 
@@ -63,7 +63,7 @@ pub(crate) const DECODERS: &[&Family] = &[
 pub(crate) const ENCODERS: [(&str, ReadEncoder); 2] = [("distilbert", distilbert::read), ("deberta-v2", deberta::read)];
 type ReadEncoder = fn(Fields) -> Result<EncoderConfig>;
 
-impl Config {
+impl ModelConfig {
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
         let read = || Self::parse(serde_json::from_slice(&std::fs::read(&path)?)?);

@@ -6,14 +6,14 @@ use serde_json::json;
 
 use crate::arch::builder::Builder;
 use crate::arch::common::{AttentionSpec, QK_NORMS};
-use crate::arch::config::{Config, Family};
+use crate::arch::config::{Family, ModelConfig};
 use crate::arch::rope;
 use crate::layers::{Block, Decoder};
 
 pub const FAMILY: Family =
     Family::new("olmo3", "Olmo3", || json!({"rms_norm_eps": 1e-5, "sliding_window": 4096}), build);
 
-fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     let ropes = rope::read_sliding_and_full(config.fields(), config.heads.size, None)?;
     let windows = config.windows(Some(config.fields().required_size("sliding_window")?), |layer| layer % 4 != 3)?;
     b.decoder(|b, layer| {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
 use crate::arch::common::AttentionSpec;
-use crate::arch::config::{Config, Family};
+use crate::arch::config::{Family, ModelConfig};
 use crate::arch::rope;
 use crate::layers::{Decoder, FeedForward};
 
@@ -15,7 +15,7 @@ fn defaults() -> Value {
     json!({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5})
 }
 
-fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     let rope = rope::read_partial(config.fields(), config.heads.size)?;
     let window = config.uniform_window(config.fields().size("sliding_window")?)?;
     let attention = AttentionSpec { window, is_fused: true, ..AttentionSpec::new(&rope) };

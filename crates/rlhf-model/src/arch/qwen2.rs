@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
 use crate::arch::common::AttentionSpec;
-use crate::arch::config::{Config, Family};
+use crate::arch::config::{Family, ModelConfig};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
 use crate::layers::Decoder;
@@ -16,13 +16,13 @@ fn defaults() -> Value {
     json!({"max_position_embeddings": 32768, "sliding_window": 4096})
 }
 
-fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     let rope = rope::read(config.fields(), config.heads.size)?;
     build_with(config, b, AttentionSpec { qkv_bias: true, ..AttentionSpec::new(&rope) })
 }
 
 /// Builds a decoder in which the layers from `max_window_layers` on have the sliding window.
-pub fn build_with(config: &Config, b: &mut Builder, attention: AttentionSpec) -> Result<Decoder> {
+pub fn build_with(config: &ModelConfig, b: &mut Builder, attention: AttentionSpec) -> Result<Decoder> {
     let first = config.fields().typed("max_window_layers", "a whole number", Value::as_i64)?.unwrap_or(28);
     let windows = config.windows(window(config.fields())?, |layer| layer as i64 >= first)?;
     b.decoder(|b, layer| {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
 use crate::arch::common::{AttentionSpec, QK_NORMS};
-use crate::arch::config::{Config, Family};
+use crate::arch::config::{Family, ModelConfig};
 use crate::arch::{qwen2, rope};
 use crate::layers::Decoder;
 
@@ -15,7 +15,7 @@ fn defaults() -> Value {
     json!({"max_position_embeddings": 32768, "sliding_window": 4096, "head_dim": 128})
 }
 
-fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     let rope = rope::read(config.fields(), config.heads.size)?;
     qwen2::build_with(config, b, AttentionSpec { norms: QK_NORMS, ..AttentionSpec::read(config, &rope)? })
 }

@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
 use crate::arch::common::{AttentionSpec, QK_NORMS};
-use crate::arch::config::{Config, Family, Sizes};
+use crate::arch::config::{Family, ModelConfig, Sizes};
 use crate::arch::experts::{MoeSpec, PER_EXPERT, STACKED};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
 use crate::layers::{Convolution, Decoder, DeltaNet, Experts, FeedForward, Mixer, Norm, Router};
-use crate::params::Parts;
+use crate::params::AxisPartition;
 
 pub const FAMILY: Family = Family { carried: &["mtp."], ..Family::new("qwen3_5_text", "Qwen3_5", defaults, build) };
 pub const MOE: Family =
@@ -34,11 +34,11 @@ fn read_moe(fields: Fields) -> Result<Sizes> {
     Sizes::read(Fields(&fields.with([("intermediate_size", shared_width.into())])))
 }
 
-fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     build_with(config, b, |b| b.dense_mlp(false))
 }
 
-fn build_moe(config: &Config, b: &mut Builder) -> Result<Decoder> {
+fn build_moe(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     config.fields().require_value("mlp_only_layers", json!([]))?;
     config.fields().require_flag("norm_topk_prob", true)?;
     let experts = MoeSpec::read(config.fields(), ["num_experts"; 2], "moe_intermediate_size")?;
@@ -53,7 +53,11 @@ fn build_moe(config: &Config, b: &mut Builder) -> Result<Decoder> {
     })
 }
 
-fn build_with(config: &Config, b: &mut Builder, feed_forward: impl Fn(&mut Builder) -> FeedForward) -> Result<Decoder> {
+fn build_with(
+    config: &ModelConfig,
+    b: &mut Builder,
+    feed_forward: impl Fn(&mut Builder) -> FeedForward,
+) -> Result<Decoder> {
     let fields = config.fields();
     let rope = rope::read_partial(config.fields(), config.heads.size)?;
     fields.require_flag("attn_output_gate", true)?;
@@ -67,8 +71,8 @@ fn build_with(config: &Config, b: &mut Builder, feed_forward: impl Fn(&mut Build
         value_size: size("linear_value_head_dim")?,
     };
     ensure!(heads.value.is_multiple_of(heads.key), "`linear_num_key_heads` does not divide `linear_num_value_heads`");
-    let fits = heads.key_size.max(heads.value_size) <= DeltaHeads::LARGEST;
-    ensure!(fits, "`linear_key_head_dim` and `linear_value_head_dim` may be at most {}", DeltaHeads::LARGEST);
+    let fits = heads.key_size.max(heads.value_size) <= DeltaHeads::MAX_SIZE;
+    ensure!(fits, "`linear_key_head_dim` and `linear_value_head_dim` may be at most {}", DeltaHeads::MAX_SIZE);
     let taps = fields.kernel_size("linear_conv_kernel_dim")?;
     let is_recurrent =
         fields.layers_of_type("linear_attention", config.layers, |layer| !(layer + 1).is_multiple_of(interval))?;
@@ -84,13 +88,13 @@ fn build_with(config: &Config, b: &mut Builder, feed_forward: impl Fn(&mut Build
 
 fn delta_net(b: &mut Builder, heads: DeltaHeads, taps: usize) -> Mixer {
     let value_heads = b.partition(heads.value);
-    let key_heads = value_heads.keys(heads.key);
+    let key_heads = value_heads.kv_heads(heads.key);
     let keys = key_heads.times(heads.key_size);
     let values = value_heads.times(heads.value_size);
-    let channels = Parts::chain(&[keys.clone(), keys, values.clone()]);
+    let channels = AxisPartition::chain(&[keys.clone(), keys, values.clone()]);
     let widths = [channels.clone(), values.clone(), value_heads.clone(), value_heads.clone()];
     Mixer::DeltaNet(DeltaNet {
-        heads: DeltaHeads { key: key_heads.own_length(), value: value_heads.own_length(), ..heads },
+        heads: DeltaHeads { key: key_heads.local_length(), value: value_heads.local_length(), ..heads },
         projection: b.projection(
             "linear_attn",
             &["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"],
@@ -100,7 +104,7 @@ fn delta_net(b: &mut Builder, heads: DeltaHeads, taps: usize) -> Mixer {
         convolution: Convolution {
             weight: b.partitioned_tensor("linear_attn.conv1d.weight", &channels, &[1, taps]),
             bias: None,
-            channels: channels.own_length(),
+            channels: channels.local_length(),
             taps,
         },
         log_rate: b.partitioned_tensor("linear_attn.A_log", &value_heads, &[]),

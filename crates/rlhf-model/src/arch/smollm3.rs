@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
 use crate::arch::common::AttentionSpec;
-use crate::arch::config::{Config, Family};
+use crate::arch::config::{Family, ModelConfig};
 use crate::arch::rope;
 use crate::layers::Decoder;
 
@@ -15,7 +15,7 @@ fn defaults() -> Value {
     json!({"max_position_embeddings": 32768, "num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": true})
 }
 
-fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     let fields = config.fields();
     let rope = rope::read(config.fields(), config.heads.size)?;
     let interval = fields.size("no_rope_layer_interval")?.unwrap_or(4);

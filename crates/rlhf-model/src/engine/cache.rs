@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
-use rlhf_kernels::{Cache, PAGE, slot};
+use rlhf_kernels::{CacheKind, PAGE_SIZE, slot};
 
 use crate::engine::size::CacheSize;
 use crate::engine::states::StateSlots;
@@ -37,7 +37,7 @@ struct TreeNode {
 }
 
 pub struct KvCache {
-    /// The two tables of each block, as its [`Cache`] describes them.
+    /// The two tables of each block, as its [`CacheKind`] describes them.
     pub layers: Vec<[Tensor; 2]>,
     pub window: Option<WindowPages>,
     pub states: Option<StateSlots>,
@@ -80,24 +80,24 @@ impl KvCache {
         let config = &model.config;
         let kernels = model.kernels();
         let paged_table =
-            |pages| Tensor::zeros((pages * PAGE, config.heads.key_width()), kernels.precision(), kernels.device());
+            |pages| Tensor::zeros((pages * PAGE_SIZE, config.heads.key_width()), kernels.precision(), kernels.device());
         let state_table = |width| Tensor::zeros((size.states, width), DType::F32, kernels.device());
         // A layer with only one table has it in both places.
         let twice = |table: Tensor| [table.clone(), table];
         let mut layers = Vec::new();
         for &cache in &config.caches {
             layers.push(match cache {
-                Cache::Pages => [paged_table(size.pages)?, paged_table(size.pages)?],
-                Cache::Window(_) => [paged_table(size.window_pages)?, paged_table(size.window_pages)?],
-                Cache::Latent => twice(paged_table(size.pages)?),
-                Cache::State([width, 0]) => twice(state_table(width)?),
-                Cache::State([first, second]) => [state_table(first)?, state_table(second)?],
+                CacheKind::Pages => [paged_table(size.pages)?, paged_table(size.pages)?],
+                CacheKind::Window(_) => [paged_table(size.window_pages)?, paged_table(size.window_pages)?],
+                CacheKind::Latent => twice(paged_table(size.pages)?),
+                CacheKind::State([width, 0]) => twice(state_table(width)?),
+                CacheKind::State([first, second]) => [state_table(first)?, state_table(second)?],
             });
         }
         Ok(Self {
             layers,
             window: config.window().map(|window| WindowPages::new(window, size.window_pages, size.pages)),
-            states: config.recurs().then(|| StateSlots::new(size.states)),
+            states: config.is_recurrent().then(|| StateSlots::new(size.states)),
             ..Self::without_layers(size.pages, prefix_caching)
         })
     }
@@ -169,7 +169,7 @@ impl KvCache {
             return CacheReads::default();
         }
         let mut slots = Vec::new();
-        let full_pages = hit.full_pages.iter().map(|&page| (page, PAGE));
+        let full_pages = hit.full_pages.iter().map(|&page| (page, PAGE_SIZE));
         for (page, length) in full_pages.chain(hit.partial_page) {
             if unwritten.pages.contains(&page) {
                 break;
@@ -188,7 +188,7 @@ impl KvCache {
         // The first computed token needs the whole of its sliding window to be cached.
         if let Some(window) = &self.window {
             loop {
-                let first_visible = (window.first_visible_page(slots.len()) * PAGE).min(slots.len());
+                let first_visible = (window.first_visible_page(slots.len()) * PAGE_SIZE).min(slots.len());
                 let Some(gap) = slots[first_visible..].iter().position(|slot| slot.window.is_none()) else { break };
                 slots.truncate(first_visible + gap);
             }

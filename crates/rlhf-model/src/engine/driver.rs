@@ -11,7 +11,9 @@ use rlhf_kernels::SampledToken;
 
 use crate::engine::Engine;
 use crate::engine::penalties::Penalties;
-use crate::engine::request::{Decoding, EngineConfig, Event, Occupancy, Request, RequestId, Workload};
+use crate::engine::request::{
+    DecodingParams, EngineConfig, EngineEvent, EngineRequest, EngineStats, RequestId, Workload,
+};
 use crate::model::Model;
 use crate::pass::routes::SampledRoutes;
 
@@ -25,7 +27,7 @@ pub struct DriverConfig {
 /// What an engine returns besides its tokens.
 #[derive(Default)]
 pub struct EngineReport {
-    pub stats: Occupancy,
+    pub stats: EngineStats,
     /// The routes of this rank's tokens. It is empty unless they were recorded.
     pub routes: SampledRoutes,
 }
@@ -35,8 +37,7 @@ pub type StopCondition<'a> = Box<dyn Fn(&[SampledToken]) -> Result<bool> + 'a>;
 
 /// Why a response ended. If several reasons hold, the first in this list is reported.
 #[derive(Clone, Copy, Debug, PartialEq)]
-// RENAME: FinishReason
-pub enum Finish {
+pub enum FinishReason {
     EndToken,
     StopString,
     Length,
@@ -44,14 +45,14 @@ pub enum Finish {
 
 /// A new token of one response.
 pub struct ResponseUpdate {
-    pub event: Event,
+    pub event: EngineEvent,
     /// The whole response, if this token is its last.
     pub finished: Option<FinishedResponse>,
 }
 
 pub struct FinishedResponse {
     pub tokens: Vec<SampledToken>,
-    pub reason: Finish,
+    pub reason: FinishReason,
 }
 
 /// A request that still has unfinished responses.
@@ -109,7 +110,12 @@ impl<'a> Driver<'a> {
     }
 
     /// Queues a request. Its responses end at an end token, at `stop`, or at the length limit.
-    pub fn submit(&mut self, request: &Request, decoding: Decoding, stop: Option<StopCondition<'a>>) -> RequestId {
+    pub fn submit(
+        &mut self,
+        request: &EngineRequest,
+        decoding: DecodingParams,
+        stop: Option<StopCondition<'a>>,
+    ) -> RequestId {
         let id = self.engine.submit(request, decoding);
         let count = request.streams.len();
         if count > 0 {
@@ -174,16 +180,16 @@ impl<'a> Driver<'a> {
 
 impl ActiveRequest<'_> {
     /// Why the token of `event`, which has been appended to its response, ends that response, if it does.
-    fn finish_reason(&self, event: &Event) -> Result<Option<Finish>> {
+    fn finish_reason(&self, event: &EngineEvent) -> Result<Option<FinishReason>> {
         let (_, index) = event.id;
         if event.is_end_token {
-            return Ok(Some(Finish::EndToken));
+            return Ok(Some(FinishReason::EndToken));
         }
         if let Some(stop) = &self.stop
             && stop(&self.responses[index])?
         {
-            return Ok(Some(Finish::StopString));
+            return Ok(Some(FinishReason::StopString));
         }
-        Ok(event.is_at_limit.then_some(Finish::Length))
+        Ok(event.is_at_limit.then_some(FinishReason::Length))
     }
 }

@@ -1,12 +1,12 @@
 //! The log-probabilities of a prompt's own tokens, which `/completions` returns with `echo`.
 
 use anyhow::Result;
-use rlhf_dist::Group;
+use rlhf_dist::ProcessGroup;
 use rlhf_kernels::TopRequest;
 
 use crate::engine::request::Alternatives;
 use crate::model::Model;
-use crate::pass::pack::{Pack, Sequence};
+use crate::pass::pack::{PackedBatch, Sequence};
 use crate::pass::packed::PackedForward;
 
 /// Logits are computed for this many positions at a time.
@@ -23,8 +23,8 @@ impl Model {
         if response.is_empty() {
             return Ok(results);
         }
-        let pack = Pack::new(&[Sequence { prompt, response }], false)?;
-        let features = PackedForward::new(self, &pack, Group::default())?.infer()?;
+        let pack = PackedBatch::new(&[Sequence { prompt, response }], false)?;
+        let features = PackedForward::new(self, &pack, ProcessGroup::default())?.infer()?;
         for targets in response.chunks(CHUNK_ROWS) {
             let logits = self.apply_head(&features.narrow(0, results.len(), targets.len())?)?;
             let request = |row| TopRequest { row, temperature: 1.0, count: alternatives.max(1) };

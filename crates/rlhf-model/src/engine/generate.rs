@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use rlhf_kernels::SampledToken;
 use serde::{Deserialize, Serialize};
 
-use crate::engine::driver::{Driver, DriverConfig, EngineReport, Finish, FinishedResponse, StopCondition};
-use crate::engine::request::{Decoding, EngineConfig, Request, RequestId, Workload};
+use crate::engine::driver::{Driver, DriverConfig, EngineReport, FinishReason, FinishedResponse, StopCondition};
+use crate::engine::request::{DecodingParams, EngineConfig, EngineRequest, RequestId, Workload};
 use crate::model::Model;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -18,13 +18,12 @@ pub struct Completion {
 }
 
 /// Tells whether a response that consists of these tokens has reached a stop string.
-// RENAME: StopFn
-pub type Stop<'a> = &'a dyn Fn(&[SampledToken]) -> Result<bool>;
+pub type StopFn<'a> = &'a dyn Fn(&[SampledToken]) -> Result<bool>;
 
 #[derive(Clone, Copy, Default)]
 pub struct GenerateOptions<'a> {
     /// Ends a response early, in addition to the end tokens and `max_new_tokens`.
-    pub stop: Option<Stop<'a>>,
+    pub stop: Option<StopFn<'a>>,
     /// The limit on the length of a prompt and its response together.
     pub max_length: Option<usize>,
     /// Whether to record the experts that an MoE model chooses, so that the trainer can replay them.
@@ -35,7 +34,7 @@ impl Model {
     /// Calls [`generate`](Self::generate) with the default options, and returns only the responses.
     pub fn sample(
         &self,
-        requests: &[Request],
+        requests: &[EngineRequest],
         config: &EngineConfig,
         progress: &dyn Fn(usize) -> Result<()>,
     ) -> Result<Vec<Completion>> {
@@ -52,7 +51,7 @@ impl Model {
     /// from `progress` stops the sampling.
     pub fn generate<T>(
         &self,
-        requests: &[Request],
+        requests: &[EngineRequest],
         config: &EngineConfig,
         options: GenerateOptions,
         progress: &dyn Fn(usize) -> Result<()>,
@@ -76,7 +75,7 @@ impl Model {
                 let remaining = options.max_length.unwrap_or(usize::MAX).saturating_sub(request.prompt.len());
                 let max_new_tokens = remaining.clamp(1, config.max_new_tokens);
                 let stop = options.stop.map(|stop| Box::new(stop) as StopCondition);
-                driver.submit(request, Decoding { max_new_tokens, ..config.decoding() }, stop);
+                driver.submit(request, DecodingParams { max_new_tokens, ..config.default_params() }, stop);
             }
             let mut tokens_done = 0;
             while !driver.is_idle() {
@@ -85,7 +84,7 @@ impl Model {
                     if let Some(FinishedResponse { tokens, reason }) = update.finished {
                         tokens_done += config.max_new_tokens - tokens.len();
                         let (request_id, _) = update.event.id;
-                        let completion = Completion { tokens, truncated: reason == Finish::Length };
+                        let completion = Completion { tokens, truncated: reason == FinishReason::Length };
                         results.insert(update.event.id, convert(request_id, completion));
                     }
                 }
@@ -98,21 +97,21 @@ impl Model {
 }
 
 /// The KV cache capacity that these requests can use.
-fn workload(requests: &[Request], config: &EngineConfig, may_cancel: bool) -> Workload {
+fn workload(requests: &[EngineRequest], config: &EngineConfig, may_cancel: bool) -> Workload {
     let Some(longest_prompt) = requests.iter().map(|request| request.prompt.len()).max() else {
-        return Workload { longest: 1, responses: 1, tokens: 1, may_cancel: false, keeps_prefixes: false };
+        return Workload { longest: 1, responses: 1, tokens: 1, may_cancel: false, prefix_caching: false };
     };
     let group_sizes = requests.iter().map(|request| request.streams.len());
     let largest_group = group_sizes.clone().max().unwrap_or(1);
     // Both are upper bounds. The first allows for the limit on concurrency, and the second for shorter prompts.
-    let if_all_longest = config.most_tokens(longest_prompt, requests.len(), largest_group);
+    let if_all_longest = config.max_cache_tokens(longest_prompt, requests.len(), largest_group);
     let if_all_concurrent =
-        requests.iter().map(|request| config.most_tokens(request.prompt.len(), 1, request.streams.len())).sum();
+        requests.iter().map(|request| config.max_cache_tokens(request.prompt.len(), 1, request.streams.len())).sum();
     Workload {
-        longest: config.tokens_for_one(longest_prompt),
+        longest: config.cache_tokens_for_one(longest_prompt),
         responses: group_sizes.sum(),
         tokens: if_all_longest.min(if_all_concurrent),
         may_cancel,
-        keeps_prefixes: false,
+        prefix_caching: false,
     }
 }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use rand_chacha::ChaCha8Rng;
-use rlhf_kernels::{Draw, PAGE, slot};
+use rlhf_kernels::{PAGE_SIZE, SampleRequest, slot};
 
 use crate::engine::cache::{KvCache, UnwrittenPages};
 use crate::engine::penalties::Penalties;
-use crate::engine::request::{Decoding, ResponseId};
+use crate::engine::request::{DecodingParams, ResponseId};
 use crate::pass::cached::{CacheAccess, CacheWrite};
 use crate::prefix::{PrefixHash, PrefixKey, PrefixKeyBuf};
 
@@ -19,7 +19,7 @@ pub struct Generation {
     pub tokens: Vec<u32>,
     /// The hash of the prompt and the response so far, for route replay.
     pub prefix_hash: PrefixHash,
-    pub decoding: Decoding,
+    pub decoding: DecodingParams,
     pub penalties: Option<Arc<Penalties>>,
     pub rng: ChaCha8Rng,
     /// The number of prompt tokens that were found in the prefix cache.
@@ -49,7 +49,7 @@ pub struct Prefill {
     /// The responses that get their first token from this step. Preempted responses are not among them.
     pub new_ids: Vec<ResponseId>,
     /// How to sample the first token of each of `new_ids`.
-    pub draws: Vec<Draw>,
+    pub draws: Vec<SampleRequest>,
     unwritten: UnwrittenPages,
 }
 
@@ -116,13 +116,13 @@ impl Generation {
         let sequence = prefill.inputs.len() - 1;
 
         let page_count = self.decoding.cached_pages(length, 1);
-        let shared_len = hit.full_pages.len() * PAGE;
+        let shared_len = hit.full_pages.len() * PAGE_SIZE;
         cache.share(&hit.full_pages);
         let new_pages = cache.allocate(page_count - hit.full_pages.len())?;
         prefill.unwritten.pages.extend(&new_pages);
         let pages = [hit.full_pages, new_pages].concat();
-        cache.register(&pages[..length / PAGE], key);
-        let slots = (shared_len..length.min(page_count * PAGE)).map(|position| slot(&pages, position)).collect();
+        cache.register(&pages[..length / PAGE_SIZE], key);
+        let slots = (shared_len..length.min(page_count * PAGE_SIZE)).map(|position| slot(&pages, position)).collect();
         prefill.access.pages.push(CacheWrite { sequence, position: shared_len, slots });
 
         let mut allocation = Allocation { pages, state_len: length, ..Allocation::default() };
@@ -130,8 +130,8 @@ impl Generation {
             allocation.first_window_page = window.first_visible_page(length).min(page_count);
             for (index, &page) in allocation.pages.iter().enumerate().skip(allocation.first_window_page) {
                 let Some(window_page) = window.acquire(page)? else { continue };
-                let position = index * PAGE;
-                let slots = (0..PAGE.min(length - position)).map(|offset| slot(&[window_page], offset)).collect();
+                let position = index * PAGE_SIZE;
+                let slots = (0..PAGE_SIZE.min(length - position)).map(|offset| slot(&[window_page], offset)).collect();
                 prefill.access.window_pages.push(CacheWrite { sequence, position, slots });
                 prefill.unwritten.window_pages.insert(page);
             }
@@ -157,7 +157,7 @@ impl Generation {
     /// Allocates a page for the token at `position` if it needs one. Returns the page table for the sliding-window
     /// layers, which is empty if the model has none.
     pub fn grow(&mut self, cache: &mut KvCache, position: usize) -> Result<Vec<u32>> {
-        let new_pages = cache.allocate(position / PAGE + 1 - self.allocation.pages.len())?;
+        let new_pages = cache.allocate(position / PAGE_SIZE + 1 - self.allocation.pages.len())?;
         self.allocation.pages.extend(&new_pages);
         self.allocation.state_len = position + 1;
         let Some(window) = &mut cache.window else { return Ok(Vec::new()) };

@@ -7,13 +7,13 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Engine;
-use crate::engine::request::{Decoding, Request, ResponseId};
+use crate::engine::request::{DecodingParams, EngineRequest, ResponseId};
 use crate::model::Model;
 use crate::random::StreamKey;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Command {
-    Submit { prompt: Vec<u32>, streams: Vec<StreamKey>, decoding: Decoding },
+    Submit { prompt: Vec<u32>, streams: Vec<StreamKey>, decoding: DecodingParams },
     Cancel(ResponseId),
     Step,
     ServeOtherRanks,
@@ -32,10 +32,10 @@ impl Engine {
     /// `finish` too.
     pub(super) fn follow(&mut self, model: &Model) -> Result<()> {
         loop {
-            for command in model.ranks().tensor.lead(|| Ok(Vec::new()))? {
+            for command in model.ranks().tensor.broadcast_from_leader(|| Ok(Vec::new()))? {
                 match command {
                     Command::Submit { prompt, streams, decoding } => {
-                        self.submit(&Request { prompt: &prompt, streams }, decoding);
+                        self.submit(&EngineRequest { prompt: &prompt, streams }, decoding);
                     }
                     Command::Cancel(id) => self.cancel(id),
                     Command::Step => {
@@ -61,7 +61,7 @@ impl Engine {
     pub(super) fn broadcast_commands(&mut self, model: &Model, command: Command) -> Result<()> {
         if let Some(pending) = &mut self.pending_commands {
             pending.push(command);
-            model.ranks().tensor.lead(|| Ok(std::mem::take(pending)))?;
+            model.ranks().tensor.broadcast_from_leader(|| Ok(std::mem::take(pending)))?;
         }
         Ok(())
     }

@@ -22,7 +22,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
-use rlhf_kernels::{Draw, PAGE, PendingTokens, SampledToken, Step, TopRequest};
+use rlhf_kernels::{DecodeOutput, PAGE_SIZE, PendingTokens, SampleRequest, SampledToken, TopRequest};
 
 use crate::arch::builder::{Head, Training};
 use crate::engine::cache::KvCache;
@@ -30,16 +30,17 @@ use crate::engine::generation::Prefill;
 use crate::engine::mirror::Command;
 use crate::engine::penalties::Penalties;
 use crate::engine::request::{
-    Alternatives, Decoding, EngineConfig, Event, Occupancy, Request, RequestId, ResponseId, Workload,
+    Alternatives, DecodingParams, EngineConfig, EngineEvent, EngineRequest, EngineStats, RequestId, ResponseId,
+    Workload,
 };
 use crate::engine::runner::DecodeRunner;
 use crate::engine::scheduler::{CACHED_PER_TOKEN, ScheduledDecode, Scheduler};
 use crate::engine::size::{CacheCost, CacheSize};
-use crate::footprint::{Footprint, MicroBatch};
+use crate::footprint::{Footprint, MicroBatchSize};
 use crate::hardware::Hardware;
-use crate::model::{Model, Options};
+use crate::model::{Model, ModelOptions};
 use crate::params::Activity;
-use crate::pass::pack::{Pack, Sequence};
+use crate::pass::pack::{PackedBatch, Sequence};
 use crate::pass::packed::PackedForward;
 use crate::pass::routes::{RouteRecorder, SampledRoutes};
 use crate::precedence::Precedence;
@@ -80,28 +81,28 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(model: &Model, config: EngineConfig, workload: Workload) -> Result<Self> {
-        let longest = workload.longest.next_multiple_of(PAGE);
+        let longest = workload.longest.next_multiple_of(PAGE_SIZE);
         let max_rows = config.limits.sequences.min(workload.responses);
         let use_graphs = config.graphs && model.params.holds_blocks();
-        let runner = DecodeRunner::new(model, max_rows, longest / PAGE, use_graphs)?;
+        let runner = DecodeRunner::new(model, max_rows, longest / PAGE_SIZE, use_graphs)?;
 
-        let (cost, budget) = cache_budget(model, &config, longest, workload.keeps_prefixes)?;
+        let (cost, budget) = cache_budget(model, &config, longest, workload.prefix_caching)?;
         ensure!(
             cost.bytes(longest, 1) <= budget,
             "one response needs {longest} tokens of KV cache, and its budget holds {}",
-            cost.most_tokens(budget, 1, longest)
+            cost.max_tokens(budget, 1, longest)
         );
-        let wanted_tokens = workload.tokens.max(longest) / PAGE * PAGE;
-        let wanted_sequences = config.most_sequences(workload.responses, workload.keeps_prefixes);
+        let wanted_tokens = workload.tokens.max(longest) / PAGE_SIZE * PAGE_SIZE;
+        let wanted_sequences = config.max_cached_sequences(workload.responses, workload.prefix_caching);
         let local_size = cost.fit(budget, longest, wanted_tokens, wanted_sequences);
         // The ranks of a tensor-parallel group must schedule identically, so they all use the smallest size.
         let tensor_group = model.ranks().tensor;
         let size = CacheSize {
-            pages: tensor_group.min(local_size.pages)?,
-            window_pages: tensor_group.min(local_size.window_pages)?,
-            states: tensor_group.min(local_size.states)?,
+            pages: tensor_group.all_reduce_min(local_size.pages)?,
+            window_pages: tensor_group.all_reduce_min(local_size.window_pages)?,
+            states: tensor_group.all_reduce_min(local_size.states)?,
         };
-        let cache = KvCache::new(model, size, workload.keeps_prefixes)?;
+        let cache = KvCache::new(model, size, workload.prefix_caching)?;
         Ok(Self {
             scheduler: Scheduler::new(config, cache, workload.may_cancel),
             in_flight: None,
@@ -114,13 +115,12 @@ impl Engine {
     }
 
     /// The length of the longest prompt and response that the KV cache could hold.
-    // RENAME: max_sequence_len
-    pub fn most_tokens(model: &Model, config: &EngineConfig) -> Result<usize> {
-        let (cost, budget) = cache_budget(model, config, PAGE, true)?;
-        Ok(cost.most_tokens(budget, 1, model.config.context))
+    pub fn max_sequence_len(model: &Model, config: &EngineConfig) -> Result<usize> {
+        let (cost, budget) = cache_budget(model, config, PAGE_SIZE, true)?;
+        Ok(cost.max_tokens(budget, 1, model.config.context))
     }
 
-    pub fn submit(&mut self, request: &Request, decoding: Decoding) -> RequestId {
+    pub fn submit(&mut self, request: &EngineRequest, decoding: DecodingParams) -> RequestId {
         self.queue_command(|| Command::Submit {
             prompt: request.prompt.into(),
             streams: request.streams.clone(),
@@ -141,7 +141,7 @@ impl Engine {
     }
 
     /// Runs a prefill if the scheduler admits any responses, and otherwise a decode step.
-    pub fn step(&mut self, model: &Model) -> Result<Vec<Event>> {
+    pub fn step(&mut self, model: &Model) -> Result<Vec<EngineEvent>> {
         self.broadcast_commands(model, Command::Step)?;
         if model.params.is_replica && model.kernels().gpu().is_none() {
             self.precedence.get_or_insert_with(Precedence::take);
@@ -159,7 +159,7 @@ impl Engine {
     }
 
     /// Frees the KV cache, and leaves the captured graphs with the model for its next engine.
-    pub fn finish(mut self, model: &Model) -> Result<Occupancy> {
+    pub fn finish(mut self, model: &Model) -> Result<EngineStats> {
         self.broadcast_commands(model, Command::Finish)?;
         self.stop_decode_timer();
         drop(self.in_flight);
@@ -201,10 +201,10 @@ impl Engine {
     fn prefill(&mut self, model: &Model, prefill: Prefill) -> Result<StepOutput> {
         let Prefill { inputs, access, new_ids: ids, draws, .. } = prefill;
         let sequences = Vec::from_iter(inputs.iter().map(|input| Sequence::last_position(input.tokens())));
-        let pack = Pack::new(&sequences, self.scheduler.config.limits.share_prefixes)?;
+        let pack = PackedBatch::new(&sequences, self.scheduler.config.limits.share_prefixes)?;
         let recorder = self.routes.as_mut().map(|routes| RouteRecorder::new(routes, pack.prefix_hashes(&sequences)));
         let mut pass = PackedForward::prefill(model, pack, &self.scheduler.cache.layers, &access, recorder)?;
-        self.scheduler.stats.prompt_tokens += pass.slice.tokens.len();
+        self.scheduler.stats.prefill_tokens += pass.slice.tokens.len();
         let features = pass.infer()?;
         if draws.is_empty() {
             return Ok(StepOutput::default());
@@ -229,7 +229,7 @@ impl Engine {
         let mut host_draws = Vec::new();
         if has_penalties {
             for (index, row) in rows.iter().enumerate() {
-                host_draws.push(Draw { row: index, uniform: row.uniform, sampling: row.sampling });
+                host_draws.push(SampleRequest { row: index, uniform: row.uniform, sampling: row.sampling });
             }
         }
 
@@ -248,16 +248,16 @@ impl Engine {
     }
 
     /// Waits for a decode step. `host_draws` has an entry for each row if any response has penalties, or else is empty.
-    fn read_tokens(&mut self, step: LaunchedStep, host_draws: &[Draw]) -> Result<StepOutput> {
+    fn read_tokens(&mut self, step: LaunchedStep, host_draws: &[SampleRequest]) -> Result<StepOutput> {
         let LaunchedStep { ids, alternatives, tokens } = step;
-        let Step { mut tokens, notes, time } = tokens.wait()?;
+        let DecodeOutput { mut tokens, routes: step_routes, time } = tokens.wait()?;
         if !host_draws.is_empty() {
             self.apply_penalties(&self.runner.logits(ids.len())?, &ids, host_draws, &mut tokens)?;
         }
         self.scheduler.stats.busy += time;
         if let Some(routes) = &mut self.routes {
             let prefixes = ids.iter().map(|id| self.scheduler.prefix_hash(id));
-            self.runner.record_routes(routes, &notes, prefixes)?;
+            self.runner.record_routes(routes, &step_routes, prefixes)?;
         }
         Ok(StepOutput { ids, tokens, alternatives })
     }
@@ -267,7 +267,7 @@ impl Engine {
         &self,
         logits: &Tensor,
         ids: &[ResponseId],
-        draws: &[Draw],
+        draws: &[SampleRequest],
         tokens: &mut [SampledToken],
     ) -> Result<()> {
         for ((id, &draw), token) in ids.iter().zip(draws).zip(tokens) {
@@ -293,7 +293,7 @@ impl Engine {
         let mut requesters = Vec::new();
         for (index, (id, row)) in ids.iter().zip(rows).enumerate() {
             let Some(response) = self.scheduler.running.get(id) else { continue };
-            let Decoding { alternatives: count, sampling, .. } = response.decoding;
+            let DecodingParams { alternatives: count, sampling, .. } = response.decoding;
             if count > 0 {
                 requests.push(TopRequest { row, temperature: sampling.stats_temperature(), count });
                 requesters.push(index);
@@ -315,7 +315,7 @@ fn cache_budget(
     longest: usize,
     prefix_caching: bool,
 ) -> Result<(CacheCost, u64)> {
-    let options = Options::new(Head::Language, Training::Frozen);
+    let options = ModelOptions::new(Head::Language, Training::Frozen);
     let footprint = Footprint::on(Hardware::of(model.kernels()), &model.config, &options)?;
     let free_bytes = match model.kernels().gpu() {
         // A replica runs concurrently with training, so the free memory depends on timing. It follows the plan alone.
@@ -324,9 +324,10 @@ fn cache_budget(
     };
     let tokens = config.limits.tokens.max(longest);
     let cached_rows = if prefix_caching { CACHED_PER_TOKEN * tokens } else { 0 };
-    let prefill_bytes = footprint.prompt_pass(MicroBatch { tokens, longest }, config.limits.sequences);
+    let prefill_bytes = footprint.prefill_bytes(MicroBatchSize { tokens, longest }, config.limits.sequences);
     // Weights that are cast or offloaded may not have their working copies yet.
-    let reserved_bytes = prefill_bytes + footprint.cached_row * cached_rows as u64 + model.params.missing_bytes();
+    let reserved_bytes =
+        prefill_bytes + footprint.workspace_per_cached_token * cached_rows as u64 + model.params.missing_bytes();
     let available = (free_bytes / 10 * 9).saturating_sub(reserved_bytes).max(footprint.cache.bytes(longest, 1));
     Ok((footprint.cache, available.min(config.cache_bytes as u64)))
 }

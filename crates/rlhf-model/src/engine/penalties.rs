@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use candle_core::{Device, Tensor};
-use rlhf_kernels::{Cpu, Draw, Kernels, SampledToken, to_host};
+use rlhf_kernels::{Cpu, Kernels, SampleRequest, SampledToken, to_host};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Penalties {
@@ -29,13 +29,20 @@ impl Default for Penalties {
 impl Penalties {
     /// Samples the next token of a response from its row of `logits`. As in vLLM, the reported log-probability is the
     /// one before any penalty.
-    pub(super) fn sample(&self, logits: &Tensor, draw: Draw, prompt: &[u32], response: &[u32]) -> Result<SampledToken> {
+    pub(super) fn sample(
+        &self,
+        logits: &Tensor,
+        draw: SampleRequest,
+        prompt: &[u32],
+        response: &[u32],
+    ) -> Result<SampledToken> {
         let raw = to_host(&logits.narrow(0, draw.row, 1)?)?;
         let temperature = draw.sampling.stats_temperature();
         let mut penalized: Vec<f32> = raw.flatten_all()?.to_vec1()?;
         self.apply(&mut penalized, temperature, prompt, response);
         let penalized = Tensor::from_vec(penalized, raw.shape(), &Device::Cpu)?;
-        let mut sampled = Cpu.sample(&penalized, &[Draw { row: 0, ..draw }])?.pop().context("no token was sampled")?;
+        let mut sampled =
+            Cpu.sample(&penalized, &[SampleRequest { row: 0, ..draw }])?.pop().context("no token was sampled")?;
         sampled.stats.log_prob = Cpu.token_stats(&raw, &[sampled.token], temperature)?[0].log_prob;
         Ok(sampled)
     }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use rlhf_kernels::{PAGE, SampledToken, Sampling};
+use rlhf_kernels::{PAGE_SIZE, SampledToken, Sampling};
 use serde::{Deserialize, Serialize};
 
-use crate::pass::micro_batch::Limits;
+use crate::pass::micro_batch::BatchLimits;
 use crate::random::StreamKey;
 
 /// Prefills are batched: one admits at least one response for every this many that are running, unless no more
@@ -19,7 +19,7 @@ pub struct EngineConfig {
     /// Any of these tokens ends a response, and is kept as its last token.
     pub end_tokens: Vec<u32>,
     /// `limits.sequences` responses are decoded concurrently, and a prefill computes about `limits.tokens` tokens.
-    pub limits: Limits,
+    pub limits: BatchLimits,
     /// The limit on the KV cache's size. On a GPU, the cache is also limited by the free memory.
     pub cache_bytes: usize,
     /// Whether to capture decode steps as graphs and replay them. The host then reads each step's tokens one step late,
@@ -29,34 +29,35 @@ pub struct EngineConfig {
 
 impl EngineConfig {
     /// The parameters of a request that overrides nothing.
-    // RENAME: default_params
-    pub fn decoding(&self) -> Decoding {
-        Decoding { sampling: self.sampling, max_new_tokens: self.max_new_tokens, ignores_end: false, alternatives: 0 }
+    pub fn default_params(&self) -> DecodingParams {
+        DecodingParams {
+            sampling: self.sampling,
+            max_new_tokens: self.max_new_tokens,
+            ignore_eos: false,
+            alternatives: 0,
+        }
     }
 
     /// The KV cache tokens that one prompt of this length and one full-length response need.
-    // RENAME: cache_tokens_for_one
-    pub fn tokens_for_one(&self, prompt_len: usize) -> usize {
-        (self.decoding().cached_pages(prompt_len, self.max_new_tokens) * PAGE).max(PAGE)
+    pub fn cache_tokens_for_one(&self, prompt_len: usize) -> usize {
+        (self.default_params().cached_pages(prompt_len, self.max_new_tokens) * PAGE_SIZE).max(PAGE_SIZE)
     }
 
     /// An upper bound on the KV cache tokens in use, for `n` responses to each of `prompts` prompts of this length.
-    // RENAME: max_cache_tokens
-    pub fn most_tokens(&self, prompt_len: usize, prompts: usize, n: usize) -> usize {
-        let shared_pages = prompt_len / PAGE;
-        let own_pages = self.decoding().cached_pages(prompt_len, self.max_new_tokens) - shared_pages;
+    pub fn max_cache_tokens(&self, prompt_len: usize, prompts: usize, n: usize) -> usize {
+        let shared_pages = prompt_len / PAGE_SIZE;
+        let own_pages = self.default_params().cached_pages(prompt_len, self.max_new_tokens) - shared_pages;
         let decoding = self.limits.sequences.min(prompts * n);
         let admitted = self.max_admitted(n).min(prompts * n);
         // A response can outlast the rest of its group, so each admitted response may hold a different prompt.
         let prompt_pages = admitted.min(prompts) * shared_pages;
         let response_pages = decoding * own_pages + (admitted - decoding) * own_pages.min(1);
-        (prompt_pages + response_pages).max(1) * PAGE
+        (prompt_pages + response_pages).max(1) * PAGE_SIZE
     }
 
     /// The number of sequences that need sliding-window pages or a recurrent state at the same time, out of `responses`
     /// in all. With prefix caching, each response also keeps the end of its prompt and the end of its turn.
-    // RENAME: max_cached_sequences
-    pub fn most_sequences(&self, responses: usize, prefix_caching: bool) -> usize {
+    pub fn max_cached_sequences(&self, responses: usize, prefix_caching: bool) -> usize {
         let per_response = if prefix_caching { 3 } else { 1 };
         self.max_admitted(1).min(responses).max(1).saturating_mul(per_response)
     }
@@ -70,27 +71,28 @@ impl EngineConfig {
 
 /// How the responses to one request are sampled, like vLLM's `SamplingParams`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-// RENAME: DecodingParams
-pub struct Decoding {
+pub struct DecodingParams {
     pub sampling: Sampling,
     pub max_new_tokens: usize,
     /// Whether a response continues past end tokens.
-    // RENAME: ignore_eos
-    pub ignores_end: bool,
+    pub ignore_eos: bool,
     /// How many of the most likely tokens to report with each sampled token.
     pub alternatives: usize,
 }
 
-impl Decoding {
+impl DecodingParams {
     /// The KV cache pages that a prompt and a response of these lengths need. The last token is never fed to the model.
     /// With a limit of one token there is no decode step, so only the prompt's full pages are cached.
     pub(super) fn cached_pages(&self, prompt_len: usize, response_len: usize) -> usize {
-        if self.max_new_tokens > 1 { (prompt_len + response_len - 1).div_ceil(PAGE) } else { prompt_len / PAGE }
+        if self.max_new_tokens > 1 {
+            (prompt_len + response_len - 1).div_ceil(PAGE_SIZE)
+        } else {
+            prompt_len / PAGE_SIZE
+        }
     }
 }
 
-// RENAME: EngineRequest
-pub struct Request<'a> {
+pub struct EngineRequest<'a> {
     pub prompt: &'a [u32],
     /// One response is sampled with each of these random streams.
     pub streams: Vec<StreamKey>,
@@ -105,8 +107,7 @@ pub type ResponseId = (RequestId, usize);
 pub type Alternatives = Vec<(u32, f32)>;
 
 /// A newly sampled token of a response.
-// RENAME: EngineEvent
-pub struct Event {
+pub struct EngineEvent {
     pub id: ResponseId,
     pub sampled: SampledToken,
     pub alternatives: Alternatives,
@@ -129,20 +130,16 @@ pub struct Workload {
     /// Whether responses may be cancelled. If so, the scheduler expects them to end before their limit.
     pub may_cancel: bool,
     /// Whether to keep the pages of finished responses, because later requests may continue from them.
-    // RENAME: prefix_caching
-    pub keeps_prefixes: bool,
+    pub prefix_caching: bool,
 }
 
 /// Counters that show how well an engine used its device.
 #[derive(Clone, Copy, Debug, Default)]
-// RENAME: EngineStats
-pub struct Occupancy {
+pub struct EngineStats {
     /// The number of prefill steps.
-    // RENAME: prefills
-    pub prompt_passes: usize,
+    pub prefills: usize,
     /// The number of tokens that the prefill steps computed.
-    // RENAME: prefill_tokens
-    pub prompt_tokens: usize,
+    pub prefill_tokens: usize,
     /// The number of decode steps.
     pub steps: usize,
     /// The sum of the decode steps' batch sizes.

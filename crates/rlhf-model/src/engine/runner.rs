@@ -13,14 +13,14 @@ use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_core::Sharded;
 use rlhf_kernels::check::seconds_for;
-use rlhf_kernels::{DecodeBatch, DecodeRow, Op, PAGE, PendingTokens, Recording, Sampling, Token};
+use rlhf_kernels::{CapturedStep, DecodeBatch, DecodeRow, InputToken, Op, PAGE_SIZE, PendingTokens, Sampling};
 
 use crate::engine::cache::KvCache;
 use crate::engine::size::CacheSize;
 use crate::hardware::Hardware;
 use crate::model::Model;
 use crate::params::Activity;
-use crate::pass::buffers::Buffers;
+use crate::pass::buffers::DecodeBuffers;
 use crate::pass::decode::DecodeStep;
 use crate::pass::routes::SampledRoutes;
 use crate::prefix::PrefixHash;
@@ -31,19 +31,19 @@ const PAGE_TABLE_TOKENS: usize = 1 << 17;
 
 pub struct DecodeRunner {
     batch: DecodeBatch,
-    buffers: Buffers,
+    buffers: DecodeBuffers,
     /// The captured steps, by padded batch size.
-    graphs: HashMap<usize, CapturedStep>,
+    graphs: HashMap<usize, CachedGraph>,
 }
 
-struct CapturedStep {
-    graph: Recording,
+struct CachedGraph {
+    graph: CapturedStep,
     /// The GEMM FLOPs for each row.
     flops_per_row: u64,
 }
 
 fn padded_batch_size(model: &Model, rows: usize) -> usize {
-    Hardware::of(model.kernels()).decoding_rows(rows)
+    Hardware::of(model.kernels()).padded_decode_rows(rows)
 }
 
 impl DecodeRunner {
@@ -51,21 +51,21 @@ impl DecodeRunner {
     /// model's last engine left, if that is large enough. `use_graphs` requires the weights of all blocks to be held.
     pub fn new(model: &Model, mut max_rows: usize, mut max_pages: usize, use_graphs: bool) -> Result<Self> {
         if model.params.gathers_rows_for_experts() {
-            max_rows = model.ranks().lockstep.max(max_rows)?;
-            max_pages = model.ranks().lockstep.max(max_pages)?;
+            max_rows = model.ranks().lockstep.all_reduce_max(max_rows)?;
+            max_pages = model.ranks().lockstep.all_reduce_max(max_pages)?;
         }
         let max_rows = padded_batch_size(model, max_rows);
         if let Some(cached) = Self::take_cached(model)
             && use_graphs
-            && cached.batch.holds([max_rows, max_pages])
+            && cached.batch.has_room_for([max_rows, max_pages])
         {
             return Ok(*cached);
         }
 
         let kernels = model.kernels();
         let config = &model.config;
-        let max_pages = max_pages.max(config.context.min(PAGE_TABLE_TOKENS).div_ceil(PAGE));
-        let buffers = Buffers::new(model, max_rows)?;
+        let max_pages = max_pages.max(config.context.min(PAGE_TABLE_TOKENS).div_ceil(PAGE_SIZE));
+        let buffers = DecodeBuffers::new(model, max_rows)?;
         let batch =
             DecodeBatch::new(kernels, config.heads, &config.caches, [max_rows, max_pages], buffers.routes.clone())?;
         let mut runner = Self { batch, buffers, graphs: HashMap::new() };
@@ -90,8 +90,8 @@ impl DecodeRunner {
             Ok(())
         };
         let flops = DecodeStep::run(model, &mut self.buffers, rows, &mut push_op)?;
-        let graph = Recording::new(model.kernels(), &ops, &self.batch)?;
-        self.graphs.insert(rows, CapturedStep { graph, flops_per_row: flops / rows as u64 });
+        let graph = CapturedStep::new(model.kernels(), &ops, &self.batch)?;
+        self.graphs.insert(rows, CachedGraph { graph, flops_per_row: flops / rows as u64 });
         Ok(())
     }
 
@@ -113,7 +113,7 @@ impl DecodeRunner {
         }
         // Other ranks' prefills go first.
         loop {
-            let busiest = model.params.keep_step(Activity::Decoding(rows), &|sums| model.idle_pass(sums))?;
+            let busiest = model.params.sync_activity(Activity::Decoding(rows), &|sums| model.idle_pass(sums))?;
             if let Activity::Decoding(agreed) = busiest {
                 return Ok(agreed);
             }
@@ -123,7 +123,7 @@ impl DecodeRunner {
     /// Takes part in the other ranks' next prefill or decode step, while this rank has no work and is in the state
     /// `own`. Returns the activity of the busiest rank.
     pub fn serve_other_ranks(&mut self, model: &Model, own: Activity) -> Result<Activity> {
-        let busiest = model.params.keep_step(own, &|sums| model.idle_pass(sums))?;
+        let busiest = model.params.sync_activity(own, &|sums| model.idle_pass(sums))?;
         if let Activity::Decoding(rows) = busiest {
             self.batch.clear(model.kernels())?;
             self.run(model, rows)?;
@@ -176,7 +176,7 @@ impl DecodeRunner {
             while self.serve_other_ranks(model, Activity::Done)? != Activity::Done {}
         }
         self.batch.clear(model.kernels())?;
-        let weights_may_move = model.params.offload || model.params.divides(Sharded::Parameters);
+        let weights_may_move = model.params.offload || model.params.is_sharded(Sharded::Parameters);
         if !self.graphs.is_empty() && !weights_may_move {
             *model.cached_runner.lock().unwrap_or_else(PoisonError::into_inner) = Some(Box::new(self));
         }
@@ -188,16 +188,16 @@ impl Model {
     /// Measures the seconds that one decode step takes, for `sequences` sequences of `context` tokens each. If they do
     /// not fit in `max_cache_tokens`, sequences that are far apart in the batch share their pages.
     pub fn time_decode_step(&self, sequences: usize, context: usize, max_cache_tokens: usize) -> Result<f64> {
-        let pages_per_row = context.div_ceil(PAGE);
+        let pages_per_row = context.div_ceil(PAGE_SIZE);
         self.with_weights_held(|| {
             let mut runner = DecodeRunner::new(self, sequences, pages_per_row, self.kernels().gpu().is_some())?;
-            let pages = (max_cache_tokens / PAGE / pages_per_row).clamp(1, sequences) * pages_per_row;
+            let pages = (max_cache_tokens / PAGE_SIZE / pages_per_row).clamp(1, sequences) * pages_per_row;
             let cache = KvCache::new(self, CacheSize { pages, window_pages: pages, states: sequences }, false)?;
             let page_table = |row: usize| {
                 (row * pages_per_row..(row + 1) * pages_per_row).map(|page| (page % pages) as u32).collect()
             };
             let decode_row = |row: usize| DecodeRow {
-                token: Token::Drawn(row),
+                token: InputToken::Sampled(row),
                 position: context - 1,
                 pages: page_table(row),
                 window_pages: if self.config.window().is_some() { page_table(row) } else { Vec::new() },

@@ -10,12 +10,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use rand::Rng;
-use rlhf_kernels::{DecodeRow, Draw, PAGE, SampledToken, Token};
+use rlhf_kernels::{DecodeRow, InputToken, PAGE_SIZE, SampleRequest, SampledToken};
 
 use crate::engine::cache::{KvCache, UnwrittenPages};
 use crate::engine::generation::{Allocation, Generation, Prefill};
 use crate::engine::request::{
-    Alternatives, Decoding, EngineConfig, Event, Occupancy, RUNNING_PER_ADMITTED, Request, RequestId, ResponseId,
+    Alternatives, DecodingParams, EngineConfig, EngineEvent, EngineRequest, EngineStats, RUNNING_PER_ADMITTED,
+    RequestId, ResponseId,
 };
 use crate::engine::size::pages_in_window;
 use crate::prefix::{PrefixHash, PrefixKey};
@@ -32,7 +33,7 @@ pub struct Scheduler {
     pub cache: KvCache,
     pub running: BTreeMap<ResponseId, Generation>,
     pub waiting: BTreeMap<ResponseId, Generation>,
-    pub stats: Occupancy,
+    pub stats: EngineStats,
     /// Whether a response can end before its limit, by an end token or by being cancelled.
     may_end_early: bool,
     submitted_requests: usize,
@@ -55,14 +56,14 @@ impl Scheduler {
             cache,
             running: BTreeMap::new(),
             waiting: BTreeMap::new(),
-            stats: Occupancy::default(),
+            stats: EngineStats::default(),
             submitted_requests: 0,
             sampled_tokens: 0,
             ended_responses: 0,
         }
     }
 
-    pub fn submit(&mut self, request: &Request, decoding: Decoding) -> RequestId {
+    pub fn submit(&mut self, request: &EngineRequest, decoding: DecodingParams) -> RequestId {
         let id = self.submitted_requests;
         self.submitted_requests += 1;
         let prompt: Arc<[u32]> = request.prompt.into();
@@ -93,7 +94,7 @@ impl Scheduler {
         } else {
             limit
         };
-        let expected_len = mean_len.max(response.tokens.len() + PAGE).min(limit);
+        let expected_len = mean_len.max(response.tokens.len() + PAGE_SIZE).min(limit);
         response.decoding.cached_pages(response.prompt.len(), expected_len)
     }
 
@@ -130,12 +131,13 @@ impl Scheduler {
             previous_request = Some(request);
 
             // The later responses of a request share the full prompt pages of its first response.
-            let mut shared_pages = prompt_len / PAGE;
+            let mut shared_pages = prompt_len / PAGE_SIZE;
             prefill_tokens += response.tokens.len();
             if starts_request {
                 let key = PrefixKey::new(&response.prompt, &[]);
                 let hit = cache.find(key);
-                let cached_len = cache.readable(key, &hit, &UnwrittenPages::default()).slots.len() / PAGE * PAGE;
+                let cached_len =
+                    cache.readable(key, &hit, &UnwrittenPages::default()).slots.len() / PAGE_SIZE * PAGE_SIZE;
                 prefill_tokens += prompt_len - cached_len + cached_len / CACHED_PER_TOKEN;
                 shared_pages = hit.full_pages.iter().filter(|&&page| cache.is_used(page)).count();
             } else if was_preempted && !limits.share_prefixes {
@@ -171,7 +173,7 @@ impl Scheduler {
             response.allocate(&mut self.cache, &mut prefill)?;
             if response.tokens.is_empty() {
                 prefill.new_ids.push(id);
-                prefill.draws.push(Draw {
+                prefill.draws.push(SampleRequest {
                     row: prefill.inputs.len() - 1,
                     uniform: response.rng.random(),
                     sampling: response.decoding.sampling,
@@ -179,7 +181,7 @@ impl Scheduler {
             }
             self.running.insert(id, response);
         }
-        self.stats.prompt_passes += 1;
+        self.stats.prefills += 1;
         prefill.take_snapshots(&mut self.cache)?;
         Ok(Some(prefill))
     }
@@ -215,11 +217,11 @@ impl Scheduler {
                 continue;
             }
             let token = match in_flight_row {
-                Some(row) => Token::Drawn(row),
-                None => Token::Known(response.tokens[response.tokens.len() - 1]),
+                Some(row) => InputToken::Sampled(row),
+                None => InputToken::Known(response.tokens[response.tokens.len() - 1]),
             };
             let position = response.prompt.len() + length - 1;
-            let missing_pages = position / PAGE + 1 - response.allocation.pages.len();
+            let missing_pages = position / PAGE_SIZE + 1 - response.allocation.pages.len();
             response.slide_window(&mut self.cache, position);
             while !self.cache.has_room(missing_pages) && self.running.contains_key(&id) {
                 self.preempt_newest()?;
@@ -256,7 +258,7 @@ impl Scheduler {
         id: ResponseId,
         sampled: SampledToken,
         alternatives: Alternatives,
-    ) -> Result<Option<Event>> {
+    ) -> Result<Option<EngineEvent>> {
         let Some(response) = self.running.get_mut(&id).or_else(|| self.waiting.get_mut(&id)) else { return Ok(None) };
         ensure!(
             sampled.stats.log_prob.is_finite(),
@@ -266,12 +268,12 @@ impl Scheduler {
         response.prefix_hash = response.prefix_hash.extended(sampled.token);
         self.sampled_tokens += 1;
         let cached_tokens = response.cached_tokens;
-        let is_end_token = !response.decoding.ignores_end && self.config.end_tokens.contains(&sampled.token);
+        let is_end_token = !response.decoding.ignore_eos && self.config.end_tokens.contains(&sampled.token);
         let is_at_limit = response.tokens.len() == response.decoding.max_new_tokens;
         if is_end_token || is_at_limit {
             self.end(id);
         }
-        Ok(Some(Event { id, sampled, alternatives, cached_tokens, is_end_token, is_at_limit }))
+        Ok(Some(EngineEvent { id, sampled, alternatives, cached_tokens, is_end_token, is_at_limit }))
     }
 
     /// Ends a running or waiting response. It does nothing if the response has already ended.
@@ -287,7 +289,7 @@ mod tests {
     use rlhf_kernels::{Sampling, TokenStats};
 
     use super::*;
-    use crate::pass::micro_batch::Limits;
+    use crate::pass::micro_batch::BatchLimits;
 
     const END_TOKEN: u32 = 0;
     const ORDINARY_TOKEN: u32 = 9;
@@ -297,7 +299,7 @@ mod tests {
             sampling: Sampling::GREEDY,
             max_new_tokens,
             end_tokens: vec![END_TOKEN],
-            limits: Limits { tokens: 1024, sequences: 4, share_prefixes: true },
+            limits: BatchLimits { tokens: 1024, sequences: 4, share_prefixes: true },
             cache_bytes: usize::MAX,
             graphs: false,
         };
@@ -306,7 +308,7 @@ mod tests {
 
     fn submit(scheduler: &mut Scheduler, prompt: &[u32], n: u64) {
         let streams = (0..n).map(|index| [index, 0, 0, 0]).collect();
-        scheduler.submit(&Request { prompt, streams }, scheduler.config.decoding());
+        scheduler.submit(&EngineRequest { prompt, streams }, scheduler.config.default_params());
     }
 
     fn sampled(token: u32) -> SampledToken {
@@ -314,7 +316,7 @@ mod tests {
     }
 
     /// Runs one step with a model that always samples `token`.
-    fn step(scheduler: &mut Scheduler, token: u32) -> Vec<Event> {
+    fn step(scheduler: &mut Scheduler, token: u32) -> Vec<EngineEvent> {
         let ids = match scheduler.admit().unwrap() {
             Some(prefill) => prefill.new_ids,
             None => scheduler.schedule_decode(&[]).unwrap().ids,
@@ -326,7 +328,7 @@ mod tests {
     #[test]
     fn a_group_is_prefilled_once_and_shares_its_full_prompt_pages() {
         let mut scheduler = scheduler(16, 8, false);
-        submit(&mut scheduler, &[1; 2 * PAGE + 1], 3);
+        submit(&mut scheduler, &[1; 2 * PAGE_SIZE + 1], 3);
         let prefill = scheduler.admit().unwrap().unwrap();
         assert_eq!(prefill.inputs.len(), 1);
         assert_eq!(prefill.new_ids, [(0, 0), (0, 1), (0, 2)]);
@@ -357,7 +359,7 @@ mod tests {
     #[test]
     fn the_newest_response_is_preempted_and_still_reaches_its_limit() {
         // Each response grows to three pages, and the cache has four.
-        let limit = 3 * PAGE;
+        let limit = 3 * PAGE_SIZE;
         let mut scheduler = scheduler(4, limit, false);
         submit(&mut scheduler, &[1], 1);
         submit(&mut scheduler, &[2], 1);
@@ -381,14 +383,14 @@ mod tests {
         step(&mut scheduler, ORDINARY_TOKEN);
         let first = scheduler.schedule_decode(&[]).unwrap();
         let second = scheduler.schedule_decode(&first.ids).unwrap();
-        assert!(matches!(second.rows[0].token, Token::Drawn(0)));
+        assert!(matches!(second.rows[0].token, InputToken::Sampled(0)));
         assert_eq!(second.rows[0].position, first.rows[0].position + 1);
     }
 
     #[test]
     fn prefix_caching_reuses_all_but_the_last_token_of_a_repeated_prompt() {
         let mut scheduler = scheduler(8, 8, true);
-        let prompt = [1; PAGE + 5];
+        let prompt = [1; PAGE_SIZE + 5];
         submit(&mut scheduler, &prompt, 1);
         assert_eq!(step(&mut scheduler, END_TOKEN)[0].cached_tokens, 0);
         submit(&mut scheduler, &prompt, 1);
@@ -398,7 +400,7 @@ mod tests {
     #[test]
     fn a_prompt_that_can_never_fit_is_an_error() {
         let mut scheduler = scheduler(1, 8, false);
-        submit(&mut scheduler, &[1; 2 * PAGE], 1);
+        submit(&mut scheduler, &[1; 2 * PAGE_SIZE], 1);
         assert!(scheduler.admit().is_err());
     }
 }

@@ -1,8 +1,8 @@
 //! The memory that a KV cache needs, and how a budget is divided among its pages, window pages and recurrent states.
 
-use rlhf_kernels::{Cache, PAGE};
+use rlhf_kernels::{CacheKind, PAGE_SIZE};
 
-use crate::arch::config::Config;
+use crate::arch::config::ModelConfig;
 use crate::hardware::Hardware;
 
 /// The bytes that a model's cache needs, summed over its layers.
@@ -28,36 +28,35 @@ pub(crate) struct CacheSize {
 
 /// The largest number of pages that a sliding window of this many tokens overlaps.
 pub(super) fn pages_in_window(window: usize) -> usize {
-    window.div_ceil(PAGE) + 1
+    window.div_ceil(PAGE_SIZE) + 1
 }
 
 impl CacheCost {
-    pub(crate) fn of(config: &Config, hardware: Hardware) -> Self {
+    pub(crate) fn of(config: &ModelConfig, hardware: Hardware) -> Self {
         let mut cost = Self::default();
         let key_bytes = (config.heads.key_width() * hardware.precision.size_in_bytes()) as u64;
         for cache in &config.caches {
             match *cache {
-                Cache::Pages => cost.token_bytes += 2 * key_bytes,
-                Cache::Latent => cost.token_bytes += key_bytes,
-                Cache::Window(window) => {
+                CacheKind::Pages => cost.token_bytes += 2 * key_bytes,
+                CacheKind::Latent => cost.token_bytes += key_bytes,
+                CacheKind::Window(window) => {
                     cost.window_token_bytes += 2 * key_bytes;
                     cost.window_pages = pages_in_window(window);
                 }
-                Cache::State([first, second]) => cost.state_bytes += ((first + second) * size_of::<f32>()) as u64,
+                CacheKind::State([first, second]) => cost.state_bytes += ((first + second) * size_of::<f32>()) as u64,
             }
         }
         cost
     }
 
     /// The bytes per token of a sequence that is shorter than the sliding window. It is 0 if every layer is recurrent.
-    // RENAME: bytes_per_token
-    pub fn token(self) -> u64 {
+    pub fn bytes_per_token(self) -> u64 {
         self.token_bytes + self.window_token_bytes
     }
 
     /// The bytes that `sequences` sequences need, with `tokens` tokens among them.
     pub fn bytes(self, tokens: usize, sequences: usize) -> u64 {
-        let window_tokens = tokens.min(sequences.saturating_mul(self.window_pages * PAGE));
+        let window_tokens = tokens.min(sequences.saturating_mul(self.window_pages * PAGE_SIZE));
         let full = self.token_bytes.saturating_mul(tokens as u64);
         let windowed = self.window_token_bytes.saturating_mul(window_tokens as u64);
         let recurrent = self.state_bytes.saturating_mul(sequences as u64);
@@ -66,9 +65,9 @@ impl CacheCost {
 
     /// The number of tokens that `budget` bytes hold for this many sequences. It is a whole number of pages, and at
     /// most the pages that `limit` tokens need.
-    // RENAME: max_tokens
-    pub fn most_tokens(self, budget: u64, sequences: usize, limit: usize) -> usize {
-        PAGE * largest_that_fits(limit.div_ceil(PAGE), |pages| self.bytes(pages * PAGE, sequences) <= budget)
+    pub fn max_tokens(self, budget: u64, sequences: usize, limit: usize) -> usize {
+        PAGE_SIZE
+            * largest_that_fits(limit.div_ceil(PAGE_SIZE), |pages| self.bytes(pages * PAGE_SIZE, sequences) <= budget)
     }
 
     /// The largest cache within `budget`, up to the wanted numbers of tokens and sequences. The budget must hold one
@@ -80,7 +79,7 @@ impl CacheCost {
         let in_a_third = (budget / 3 / bytes_per_sequence) as usize;
         let max_sequences = sequences.min(proportional.max(in_a_third));
         let sequences = largest_that_fits(max_sequences, |count| self.bytes(longest, count) <= budget).max(1);
-        let pages = self.most_tokens(budget, sequences, tokens) / PAGE;
+        let pages = self.max_tokens(budget, sequences, tokens) / PAGE_SIZE;
         CacheSize { pages, window_pages: pages.min(sequences.saturating_mul(self.window_pages)), states: sequences }
     }
 }

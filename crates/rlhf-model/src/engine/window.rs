@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use rlhf_kernels::PAGE;
+use rlhf_kernels::PAGE_SIZE;
 
 pub struct WindowPages {
     /// The length of the window, in tokens.
@@ -38,7 +38,7 @@ impl WindowPages {
 
     /// The index in a sequence's page table of the first page that the token at `position` attends to.
     pub fn first_visible_page(&self, position: usize) -> usize {
-        (position + 1).saturating_sub(self.window) / PAGE
+        (position + 1).saturating_sub(self.window) / PAGE_SIZE
     }
 
     /// The number of pages that are free or can be evicted.

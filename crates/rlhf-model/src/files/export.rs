@@ -15,8 +15,8 @@ use crate::files::writer::{Holding, TensorEntry, write_tensors};
 use crate::layers::{Adapter, Linear};
 use crate::model::Model;
 use crate::names::{ADAPTER_FILE, ADAPTER_PREFIX, REWARD_FIELDS, TRAINED_ON};
-use crate::params::form::{Form, Part, Stacked};
-use crate::params::{Id, Parameter, Params};
+use crate::params::form::{Stacked, StackedPart, StoredForm};
+use crate::params::{ParamId, Parameter, Params};
 
 impl Model {
     /// Writes `config.json` and `model.safetensors` into `folder`, with any adapters merged into the weights.
@@ -38,17 +38,21 @@ impl Model {
             let form = &self.forms[index][0];
             let linear = adapted_layers.get(&index).copied();
             let mut entry = TensorEntry::new(name.clone(), &places[index], value, Sharded::Parameters);
-            entry.tensors = form.tensors(name, &places[index].whole);
+            entry.tensors = form.tensors(name, &places[index].full_shape);
             for (name, _) in &mut entry.tensors {
                 *name = self.config.family.stored_name(name);
             }
-            entry.dtype = if *form == Form::Buffer { DType::F32 } else { dtype };
+            entry.dtype = if *form == StoredForm::Buffer { DType::F32 } else { dtype };
             match form {
                 // When two parameters share a fused tensor, the first one's entry writes both.
-                Form::Stacked(Stacked { part: Part::Half(1) | Part::EverySecond(1), .. }) => continue,
-                Form::Stacked(stacked) => entry.part = Box::new(|| self.stacked_tensor(stacked).map(Holding::Whole)),
-                _ if linear.is_none() && !self.params.is_quantized(Id(index)) => {}
-                _ => entry.part = Box::new(move || self.merged(Id(index), linear).map(Holding::Whole)),
+                StoredForm::Stacked(Stacked { part: StackedPart::Half(1) | StackedPart::EverySecond(1), .. }) => {
+                    continue;
+                }
+                StoredForm::Stacked(stacked) => {
+                    entry.part = Box::new(|| self.stacked_tensor(stacked).map(Holding::Whole))
+                }
+                _ if linear.is_none() && !self.params.is_quantized(ParamId(index)) => {}
+                _ => entry.part = Box::new(move || self.merged(ParamId(index), linear).map(Holding::Whole)),
             }
             entries.push(entry);
         }
@@ -58,19 +62,20 @@ impl Model {
 
     /// Joins the parameters that are stored in one stacked tensor.
     fn stacked_tensor(&self, stacked: &Stacked) -> Result<Tensor> {
-        let shares = |&index: &usize| matches!(&self.forms[index][0], Form::Stacked(own) if own.name == stacked.name);
-        let parts = (0..self.forms.len()).filter(shares).map(|index| self.params.whole(Id(index)));
+        let shares =
+            |&index: &usize| matches!(&self.forms[index][0], StoredForm::Stacked(own) if own.name == stacked.name);
+        let parts = (0..self.forms.len()).filter(shares).map(|index| self.params.full_tensor(ParamId(index)));
         stacked.join(&parts.collect::<Result<Vec<_>>>()?)
     }
 
     /// A weight with its layer's adapter merged in. The result is float32 on the host, whatever the training precision.
-    fn merged(&self, weight: Id, linear: Option<&Linear>) -> Result<Tensor> {
-        let merged = Cpu.convert(&self.params.whole(weight)?, DType::F32)?;
+    fn merged(&self, weight: ParamId, linear: Option<&Linear>) -> Result<Tensor> {
+        let merged = Cpu.convert(&self.params.full_tensor(weight)?, DType::F32)?;
         let Some(&Linear { adapter: Some(Adapter { a, b, scale }), inputs_first, .. }) = linear else {
             return Ok(merged);
         };
-        let first = self.params.whole(a)?;
-        let second = self.params.whole(b)?;
+        let first = self.params.full_tensor(a)?;
+        let second = self.params.full_tensor(b)?;
         let (left, right) = if inputs_first { (first.t()?, second.t()?) } else { (second, first) };
         Cpu.matmul_add(&merged, scale, &left, &right.into())?;
         Ok(merged)
@@ -160,6 +165,6 @@ impl Model {
     fn write_json(&self, path: &Path, json: &Value) -> Result<()> {
         let write =
             || std::fs::write(path, format!("{json:#}\n")).with_context(|| format!("cannot write {}", path.display()));
-        self.params.ranks.world.lead(write)
+        self.params.ranks.world.broadcast_from_leader(write)
     }
 }

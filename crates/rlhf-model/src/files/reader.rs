@@ -16,20 +16,19 @@ use serde_json::Value;
 
 use crate::files::mxfp4::{BLOCK, dequantize};
 use crate::names::{LANGUAGE_HEAD, bare};
-use crate::params::form::{Form, Part};
-use crate::params::place::Run;
-use crate::params::{Id, Params, Place};
+use crate::params::form::{StackedPart, StoredForm};
+use crate::params::place::ContiguousRange;
+use crate::params::{ParamId, ParamLayout, Params};
 
 pub(crate) struct TensorReader {
     /// The tensors that have not been taken yet, by their [`bare`] names.
-    tensors: BTreeMap<String, Location>,
+    tensors: BTreeMap<String, StoredTensor>,
     /// Fused tensors that hold two parameters, of which only the first has been taken.
     fused: HashMap<String, Tensor>,
 }
 
 /// Where a tensor is stored.
-// RENAME: StoredTensor
-pub(crate) struct Location {
+pub(crate) struct StoredTensor {
     pub name: String,
     file: PathBuf,
     data_start: u64,
@@ -48,7 +47,7 @@ impl TensorReader {
             for (name, info) in metadata.tensors() {
                 tensors.insert(
                     bare(&name).to_owned(),
-                    Location { name: name.clone(), file: file.clone(), data_start, info: info.clone() },
+                    StoredTensor { name: name.clone(), file: file.clone(), data_start, info: info.clone() },
                 );
             }
         }
@@ -56,9 +55,8 @@ impl TensorReader {
     }
 
     /// Removes the tensors whose bare names have one of these prefixes, and returns them in order of name.
-    // RENAME: mark_unused
-    pub fn set_aside(&mut self, prefixes: &[String]) -> Vec<Location> {
-        let matches = |name: &String, _: &mut Location| prefixes.iter().any(|start| name.starts_with(start));
+    pub fn mark_unused(&mut self, prefixes: &[String]) -> Vec<StoredTensor> {
+        let matches = |name: &String, _: &mut StoredTensor| prefixes.iter().any(|start| name.starts_with(start));
         self.tensors.extract_if(.., matches).map(|(_, location)| location).collect()
     }
 
@@ -67,36 +65,36 @@ impl TensorReader {
         &mut self,
         name: &str,
         alias: Option<&str>,
-        place: &Place,
-        forms: &[Form],
+        place: &ParamLayout,
+        forms: &[StoredForm],
     ) -> Result<Option<Tensor>> {
-        let shape = &place.whole;
-        if let [Form::Plain | Form::Buffer] = forms {
+        let shape = &place.full_shape;
+        if let [StoredForm::Plain | StoredForm::Buffer] = forms {
             return self.take_local(name, alias, place, Sharded::Parameters);
         }
         for form in forms {
             let tensors = form.tensors(name, shape);
             let found = match form {
-                Form::Plain | Form::Buffer => self.take(name, alias, shape)?,
-                Form::Stacked(stacked) => {
+                StoredForm::Plain | StoredForm::Buffer => self.take(name, alias, shape)?,
+                StoredForm::Stacked(stacked) => {
                     let (stored_name, stored_shape) = &tensors[0];
                     let stored = self.take_stacked(stored_name, stored_shape, stacked.part)?;
                     stored.map(|stored| stacked.take(&stored, shape)).transpose()?
                 }
-                Form::Each { .. } if !self.tensors.contains_key(bare(&tensors[0].0)) => None,
-                Form::Each { .. } => {
+                StoredForm::PerExpert { .. } if !self.tensors.contains_key(bare(&tensors[0].0)) => None,
+                StoredForm::PerExpert { .. } => {
                     let each = tensors.iter().map(|(name, shape)| self.take_required(name, shape));
                     Some(Tensor::cat(&each.collect::<Result<Vec<_>>>()?, 0)?)
                 }
             };
             if let Some(whole) = found {
-                return place.part(Sharded::Parameters, whole).map(Some);
+                return place.local_part(Sharded::Parameters, whole).map(Some);
             }
         }
         Ok(None)
     }
 
-    fn take_stacked(&mut self, name: &str, shape: &[usize], part: Part) -> Result<Option<Tensor>> {
+    fn take_stacked(&mut self, name: &str, shape: &[usize], part: StackedPart) -> Result<Option<Tensor>> {
         if let Some(tensor) = self.fused.remove(name) {
             return Ok(Some(tensor));
         }
@@ -105,7 +103,7 @@ impl TensorReader {
             None => self.take_mxfp4(name, shape)?,
         };
         if let Some(tensor) = &tensor
-            && part != Part::All
+            && part != StackedPart::All
         {
             self.fused.insert(name.into(), tensor.clone());
         }
@@ -119,7 +117,7 @@ impl TensorReader {
             return Ok(None);
         };
         let wanted = [experts, outputs, inputs / BLOCK, BLOCK / 2];
-        for (Location { name, info, .. }, wanted) in [(&blocks, &wanted[..]), (&scales, &wanted[..3])] {
+        for (StoredTensor { name, info, .. }, wanted) in [(&blocks, &wanted[..]), (&scales, &wanted[..3])] {
             ensure!(
                 info.dtype == Dtype::U8 && info.shape == wanted && inputs.is_multiple_of(BLOCK),
                 "the tensor `{name}` is {:?} of shape {:?}, where config.json calls for U8 of {wanted:?}",
@@ -140,9 +138,9 @@ impl TensorReader {
         mut self,
         params: &Params,
         names: impl Iterator<Item = String>,
-        tied: Option<Id>,
+        tied: Option<ParamId>,
     ) -> Result<()> {
-        if let Some(Id(at)) = tied
+        if let Some(ParamId(at)) = tied
             && let Some(head) = self.take_local(LANGUAGE_HEAD, None, &params.places[at], Sharded::Parameters)?
         {
             let embedding = &params.all[at].value;
@@ -167,14 +165,20 @@ impl TensorReader {
     }
 
     pub fn take(&mut self, name: &str, alias: Option<&str>, shape: &[usize]) -> Result<Option<Tensor>> {
-        self.take_with(name, alias, shape, Location::read)
+        self.take_with(name, alias, shape, StoredTensor::read)
     }
 
     /// Reads only this rank's part of a tensor of this `kind`, so that hundreds of ranks can load concurrently.
-    fn take_local(&mut self, name: &str, alias: Option<&str>, place: &Place, kind: Sharded) -> Result<Option<Tensor>> {
-        let runs = place.held_runs(kind);
-        let shape = place.held_shape(kind);
-        self.take_with(name, alias, &place.whole, |location| location.read_runs(&runs, &shape))
+    fn take_local(
+        &mut self,
+        name: &str,
+        alias: Option<&str>,
+        place: &ParamLayout,
+        kind: Sharded,
+    ) -> Result<Option<Tensor>> {
+        let runs = place.held_ranges(kind);
+        let shape = place.local_shape(kind);
+        self.take_with(name, alias, &place.full_shape, |location| location.read_runs(&runs, &shape))
     }
 
     fn take_with(
@@ -182,7 +186,7 @@ impl TensorReader {
         name: &str,
         alias: Option<&str>,
         shape: &[usize],
-        read: impl FnOnce(&Location) -> Result<Tensor>,
+        read: impl FnOnce(&StoredTensor) -> Result<Tensor>,
     ) -> Result<Option<Tensor>> {
         let location = self.tensors.remove(bare(name)).or_else(|| self.tensors.remove(alias?));
         let Some(location) = location else { return Ok(None) };
@@ -192,13 +196,12 @@ impl TensorReader {
     }
 
     /// The number of tensors that have not been taken yet.
-    // RENAME: remaining
-    pub fn left(&self) -> usize {
+    pub fn remaining(&self) -> usize {
         self.tensors.len()
     }
 
     /// Reads this rank's part of a required tensor of this `kind`, as float32 on the host.
-    pub fn take_float32(&mut self, name: &str, place: &Place, kind: Sharded) -> Result<Tensor> {
+    pub fn take_float32(&mut self, name: &str, place: &ParamLayout, kind: Sharded) -> Result<Tensor> {
         let tensor =
             self.take_local(name, None, place, kind)?.with_context(|| format!("the tensor `{name}` is missing"))?;
         Ok(tensor.to_dtype(DType::F32)?)
@@ -206,7 +209,7 @@ impl TensorReader {
 
     /// Reads every tensor except the `position_ids` buffers, which are not weights.
     pub fn take_all(self) -> Result<HashMap<String, Tensor>> {
-        let read = |(name, location): (String, Location)| {
+        let read = |(name, location): (String, StoredTensor)| {
             let tensor =
                 location.read().with_context(|| format!("cannot read `{name}` from {}", location.file.display()))?;
             Ok((name, tensor))
@@ -215,13 +218,16 @@ impl TensorReader {
     }
 }
 
-impl Location {
+impl StoredTensor {
     fn read(&self) -> Result<Tensor> {
-        self.read_runs(&[Run { held: 0..self.info.shape.iter().product(), start_in_whole: 0 }], &self.info.shape)
+        self.read_runs(
+            &[ContiguousRange { held: 0..self.info.shape.iter().product(), start_in_whole: 0 }],
+            &self.info.shape,
+        )
     }
 
     /// Reads these runs of elements into a tensor of this shape. Elements outside the runs are zero.
-    fn read_runs(&self, runs: &[Run], shape: &[usize]) -> Result<Tensor> {
+    fn read_runs(&self, runs: &[ContiguousRange], shape: &[usize]) -> Result<Tensor> {
         let dtype = match self.info.dtype {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
@@ -232,7 +238,7 @@ impl Location {
         let width = dtype.size_in_bytes();
         let start = self.info.data_offsets.0;
         let mut bytes = vec![0; shape.iter().product::<usize>() * width];
-        for Run { held, start_in_whole } in runs {
+        for ContiguousRange { held, start_in_whole } in runs {
             let offset = self.data_start + (start + start_in_whole * width) as u64;
             file.read_exact_at(&mut bytes[held.start * width..held.end * width], offset)?;
         }

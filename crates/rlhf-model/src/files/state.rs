@@ -12,8 +12,7 @@ use crate::names::{ADAPTER_FILE, ADAPTER_PREFIX};
 use crate::params::{Parameter, Params};
 
 /// A copy of a model's trainable weights.
-// RENAME: WeightSnapshot
-pub struct Snapshot(Vec<Tensor>);
+pub struct WeightSnapshot(Vec<Tensor>);
 
 impl Model {
     pub fn has_adapters(&self) -> bool {
@@ -30,15 +29,15 @@ impl Model {
                 break;
             }
         }
-        Ok(self.params.ranks.world.exchange(found)?.into_iter().flatten().next())
+        Ok(self.params.ranks.world.all_gather_object(found)?.into_iter().flatten().next())
     }
 
-    pub fn snapshot(&self) -> Result<Snapshot> {
-        Ok(Snapshot(self.params.trainable().map(|parameter| parameter.value.copy()).collect::<Result<_, _>>()?))
+    pub fn snapshot(&self) -> Result<WeightSnapshot> {
+        Ok(WeightSnapshot(self.params.trainable().map(|parameter| parameter.value.copy()).collect::<Result<_, _>>()?))
     }
 
-    pub fn restore(&mut self, snapshot: Snapshot) -> Result<()> {
-        self.params.outdate_copies();
+    pub fn restore(&mut self, snapshot: WeightSnapshot) -> Result<()> {
+        self.params.invalidate_copies();
         for (parameter, value) in self.params.trainable().zip(snapshot.0) {
             self.kernels().assign(&parameter.value, &value)?;
         }
@@ -56,8 +55,8 @@ impl Model {
         let (file, prefix) =
             if self.has_adapters() { (ADAPTER_FILE, ADAPTER_PREFIX) } else { ("model.safetensors", "") };
         let mut weights = TensorReader::of_files([folder.join(file)])?;
-        self.params.outdate_copies();
-        weights.set_aside(&self.config.carried()?);
+        self.params.invalidate_copies();
+        weights.mark_unused(&self.config.unused_prefixes()?);
         let Params { all, places, .. } = &self.params;
         for (index, Parameter { name, value, trainable }) in all.iter().enumerate() {
             let mut load = || {
@@ -77,7 +76,7 @@ impl Model {
                 load().with_context(|| format!("cannot load {}", folder.join(file).display()))?;
             }
         }
-        let remaining = weights.left();
+        let remaining = weights.remaining();
         let file = folder.join(file);
         ensure!(
             remaining == 0,

@@ -9,13 +9,13 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
 use rlhf_core::Sharded;
-use rlhf_dist::Group;
+use rlhf_dist::ProcessGroup;
 use safetensors::View;
 use serde_json::json;
 
-use crate::files::reader::Location;
-use crate::params::Place;
-use crate::params::place::Run;
+use crate::files::reader::StoredTensor;
+use crate::params::ParamLayout;
+use crate::params::place::ContiguousRange;
 
 /// The values of one parameter, which are written as one tensor or as several consecutive ones.
 pub(crate) struct TensorEntry<'a> {
@@ -30,14 +30,14 @@ pub(crate) struct TensorEntry<'a> {
 pub(crate) enum Holding<'a> {
     Whole(Tensor),
     /// This rank's partition or shard of a tensor of the given kind.
-    Part(&'a Tensor, &'a Place, Sharded),
+    Part(&'a Tensor, &'a ParamLayout, Sharded),
 }
 
 impl<'a> TensorEntry<'a> {
     /// A float32 entry. `held` is this rank's part of a tensor of this `kind`.
-    pub fn new(name: String, place: &'a Place, held: &'a Tensor, kind: Sharded) -> Self {
+    pub fn new(name: String, place: &'a ParamLayout, held: &'a Tensor, kind: Sharded) -> Self {
         let part = Box::new(move || Ok(Holding::Part(held, place, kind)));
-        Self { tensors: vec![(name, place.whole.clone())], dtype: DType::F32, part }
+        Self { tensors: vec![(name, place.full_shape.clone())], dtype: DType::F32, part }
     }
 
     fn element_count(&self) -> usize {
@@ -45,20 +45,20 @@ impl<'a> TensorEntry<'a> {
     }
 
     /// Writes this rank's share of the entry, which starts at `offset` in the file.
-    fn write(self, file: &File, offset: usize, world: Group) -> Result<()> {
+    fn write(self, file: &File, offset: usize, world: ProcessGroup) -> Result<()> {
         let count = self.element_count();
         let runs;
         // The groups of ranks that hold the same values.
         let mut replica_groups = Vec::new();
         let local = match (self.part)()? {
             Holding::Whole(whole) => {
-                runs = vec![Run { held: 0..count, start_in_whole: 0 }];
+                runs = vec![ContiguousRange { held: 0..count, start_in_whole: 0 }];
                 replica_groups.push(world);
                 whole
             }
             Holding::Part(local, place, kind) => {
-                runs = place.owned_runs(kind);
-                if !place.sharding.divides(kind) {
+                runs = place.owned_ranges(kind);
+                if !place.sharding.is_sharded(kind) {
                     replica_groups.push(place.sharding.shards);
                 }
                 replica_groups.push(place.sharding.replicas);
@@ -78,7 +78,7 @@ impl<'a> TensorEntry<'a> {
         let width = self.dtype.size_in_bytes();
         let values = local.flatten_all()?.narrow(0, share.start, share.len())?.to_dtype(self.dtype)?;
         let bytes = values.data();
-        for Run { held, start_in_whole } in runs {
+        for ContiguousRange { held, start_in_whole } in runs {
             let start = held.start.max(share.start);
             let end = held.end.min(share.end);
             if start < end {
@@ -91,10 +91,15 @@ impl<'a> TensorEntry<'a> {
 }
 
 /// Writes `entries`, followed by the `copied` tensors of other files. Every rank of `world` calls this together.
-pub(crate) fn write_tensors(path: &Path, entries: Vec<TensorEntry>, copied: &[Location], world: Group) -> Result<()> {
+pub(crate) fn write_tensors(
+    path: &Path,
+    entries: Vec<TensorEntry>,
+    copied: &[StoredTensor],
+    world: ProcessGroup,
+) -> Result<()> {
     let header = header(&entries, copied);
     let write = || {
-        world.lead(|| Ok(File::create(path)?.write_all(&header)?))?;
+        world.broadcast_from_leader(|| Ok(File::create(path)?.write_all(&header)?))?;
         let file = File::options().write(true).open(path)?;
         let mut offset = header.len();
         for entry in entries {
@@ -115,11 +120,11 @@ pub(crate) fn write_tensors(path: &Path, entries: Vec<TensorEntry>, copied: &[Lo
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-fn byte_len(Location { info, .. }: &Location) -> usize {
+fn byte_len(StoredTensor { info, .. }: &StoredTensor) -> usize {
     info.data_offsets.1 - info.data_offsets.0
 }
 
-fn header(entries: &[TensorEntry], copied: &[Location]) -> Vec<u8> {
+fn header(entries: &[TensorEntry], copied: &[StoredTensor]) -> Vec<u8> {
     let mut table = json!({"__metadata__": {"format": "pt"}});
     let mut offset = 0;
     let mut add = |name: &str, dtype, shape: &[usize], bytes: usize| {

@@ -2,44 +2,41 @@
 
 use anyhow::Result;
 use candle_core::Tensor;
-use rlhf_kernels::{Cache, Heads, Qkv};
+use rlhf_kernels::{CacheKind, Heads, Qkv};
 
-use crate::layers::layout::{Backward, Layout};
+use crate::layers::layout::{BackwardContext, TokenLayout};
 use crate::layers::norm::Norm;
 use crate::layers::runtime::Runtime;
 use crate::layers::ulysses::UlyssesSaved;
-use crate::params::{Id, Parts};
+use crate::params::{AxisPartition, ParamId};
 
-// RENAME: CoreAttention
-pub(crate) struct Attend {
+pub(crate) struct CoreAttention {
     pub heads: Heads,
     /// The norms of the queries and of the keys. Each normalises either one head at a time, or all heads together.
     pub norms: Option<[Norm; 2]>,
     /// This rank's columns of the queries and of the keys. It is set under tensor parallelism when the norms span all
     /// heads, so that every rank must project them all.
-    // RENAME: local_columns
-    pub own: Option<[Parts; 2]>,
+    pub local_columns: Option<[AxisPartition; 2]>,
     /// The index of its RoPE among the model's.
     pub rope: Option<usize>,
     /// The attention sinks, `[query heads]`.
-    pub sinks: Option<Id>,
+    pub sinks: Option<ParamId>,
     /// Whether the keys are also the values, as in MLA.
     pub is_latent: bool,
 }
 
-// RENAME: CoreAttentionSaved
-pub(crate) struct AttendSaved {
+pub(crate) struct CoreAttentionSaved {
     /// The queries and keys before their norms.
     before_norms: Option<[Tensor; 2]>,
     attention: UlyssesSaved,
 }
 
-impl Attend {
-    pub fn cache(&self) -> Cache {
+impl CoreAttention {
+    pub fn cache(&self) -> CacheKind {
         match self.heads.window {
-            Some(window) => Cache::Window(window),
-            None if self.is_latent => Cache::Latent,
-            None => Cache::Pages,
+            Some(window) => CacheKind::Window(window),
+            None if self.is_latent => CacheKind::Latent,
+            None => CacheKind::Pages,
         }
     }
 
@@ -49,45 +46,45 @@ impl Attend {
         &self,
         rt: Runtime,
         mut qkv: Qkv,
-        layout: Layout,
+        layout: TokenLayout,
         exchange: impl FnOnce(Qkv) -> Result<Qkv>,
-    ) -> Result<(Tensor, AttendSaved)> {
+    ) -> Result<(Tensor, CoreAttentionSaved)> {
         let mut before_norms = None;
         if let Some([query_norm, key_norm]) = &self.norms {
             before_norms = Some([qkv.query.clone(), qkv.key.clone()]);
             qkv.query = query_norm.forward(rt, &qkv.query, None)?;
             qkv.key = key_norm.forward(rt, &qkv.key, None)?;
         }
-        if let Some([queries, keys]) = &self.own {
+        if let Some([queries, keys]) = &self.local_columns {
             qkv.query = queries.take(qkv.query, 1)?;
             qkv.key = keys.take(qkv.key, 1)?;
         }
         self.rotate(rt, &qkv, layout, false)?;
         let (attended, attention) = layout.ulysses.forward(rt, &exchange(qkv)?, self.heads, self.sinks)?;
-        Ok((attended, AttendSaved { before_norms, attention }))
+        Ok((attended, CoreAttentionSaved { before_norms, attention }))
     }
 
     /// Returns the gradients of the queries, keys and values. In MLA, the keys' gradient includes the values'.
-    pub fn backward(&self, back: Backward, saved: &AttendSaved, d: &Tensor) -> Result<Qkv> {
-        let Backward { rt, layout, .. } = back;
-        let mut d = layout.ulysses.backward(rt, back.sums, &saved.attention, d, self.sinks)?;
+    pub fn backward(&self, back: BackwardContext, saved: &CoreAttentionSaved, d: &Tensor) -> Result<Qkv> {
+        let BackwardContext { rt, layout, .. } = back;
+        let mut d = layout.ulysses.backward(rt, back.grads, &saved.attention, d, self.sinks)?;
         if self.is_latent {
             rt.kernels.add(&d.key, &d.value)?;
         }
         self.rotate(rt, &d, layout, true)?;
-        if let Some([queries, keys]) = &self.own {
+        if let Some([queries, keys]) = &self.local_columns {
             d.query = queries.take_backward(&d.query, 1)?;
             d.key = keys.take_backward(&d.key, 1)?;
         }
         if let (Some([query_norm, key_norm]), Some([query, key])) = (&self.norms, &saved.before_norms) {
-            query_norm.backward(rt, back.sums, query, &d.query, None)?;
-            key_norm.backward(rt, back.sums, key, &d.key, None)?;
+            query_norm.backward(rt, back.grads, query, &d.query, None)?;
+            key_norm.backward(rt, back.grads, key, &d.key, None)?;
         }
         Ok(d)
     }
 
     /// Applies RoPE to the queries and keys in place. The inverse rotation is the backward pass.
-    fn rotate(&self, rt: Runtime, qkv: &Qkv, layout: Layout, inverse: bool) -> Result<()> {
+    fn rotate(&self, rt: Runtime, qkv: &Qkv, layout: TokenLayout, inverse: bool) -> Result<()> {
         if let Some(rope) = self.rope {
             rt.kernels.rotate(&qkv.query, &layout.rotations[rope], inverse)?;
             rt.kernels.rotate(&qkv.key, &layout.rotations[rope], inverse)?;

@@ -5,9 +5,9 @@ use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_kernels::{Activation, Qkv, concatenate};
 
-use crate::layers::attend::{Attend, AttendSaved};
+use crate::layers::attend::{CoreAttention, CoreAttentionSaved};
 use crate::layers::forward::Forward;
-use crate::layers::layout::Backward;
+use crate::layers::layout::BackwardContext;
 use crate::layers::linear::Linear;
 use crate::layers::projection::{Projection, into_array};
 
@@ -17,7 +17,7 @@ pub(crate) struct Attention {
     /// Whether the query projection also gives an output gate. Each head's query is then followed by as many gate
     /// logits.
     pub is_gated: bool,
-    pub attend: Attend,
+    pub attend: CoreAttention,
     pub output: Linear,
 }
 
@@ -30,7 +30,7 @@ pub(crate) struct AttentionSaved<CoreSaved> {
 
 impl Attention {
     /// Takes `x` by value, to free it before attention runs.
-    pub fn forward<F: Forward>(&self, pass: &mut F, x: Tensor) -> Result<(Tensor, AttentionSaved<F::Attended>)> {
+    pub fn forward<F: Forward>(&self, pass: &mut F, x: Tensor) -> Result<(Tensor, AttentionSaved<F::AttentionSaved>)> {
         let heads = self.attend.heads;
         let mut projection = self.projection.clone();
         let mut biases = [None, None, None];
@@ -56,29 +56,29 @@ impl Attention {
             Some(gate) => pass.activate(Activation::Sigmoid, gate, Some(&attended))?,
             None => attended.clone(),
         };
-        let y = pass.linear(&self.output, &pass.select(&gated)?)?;
+        let y = pass.linear(&self.output, &pass.select_output_rows(&gated)?)?;
         Ok((y, AttentionSaved { core, attended, gate }))
     }
 
     /// Returns the gradient of the input. `x` recomputes the input, and is called as late as possible to save memory.
     pub fn backward(
         &self,
-        back: Backward,
+        back: BackwardContext,
         x: impl FnOnce() -> Result<Tensor>,
-        saved: AttentionSaved<AttendSaved>,
+        saved: AttentionSaved<CoreAttentionSaved>,
         d_y: &Tensor,
     ) -> Result<Tensor> {
-        let Backward { rt, layout, .. } = back;
+        let BackwardContext { rt, layout, .. } = back;
         let AttentionSaved { core, attended, gate } = saved;
         let gated = match &gate {
             Some(gate) => rt.kernels.activate(Activation::Sigmoid, gate, Some(&attended))?,
             None => attended.clone(),
         };
-        let d_gated = self.output.backward(rt, back.sums, &layout.select(rt, &gated)?, d_y, None)?;
+        let d_gated = self.output.backward(rt, back.grads, &layout.select_output_rows(rt, &gated)?, d_y, None)?;
         let d_gated = layout.select_backward(rt, d_gated, attended.dim(0)?)?;
         let Some(gate) = gate else {
             let d = self.attend.backward(back, &core, &d_gated)?;
-            return self.projection.backward(rt, back.sums, &x()?, &[d.query, d.key, d.value]);
+            return self.projection.backward(rt, back.grads, &x()?, &[d.query, d.key, d.value]);
         };
 
         // The next kernel overwrites its input with a gradient. It gets a copy, since attention's backward pass reads
@@ -89,7 +89,7 @@ impl Attention {
         let d = self.attend.backward(back, &core, &d_attended)?;
         let by_head = |d: &Tensor| d.reshape(((), self.attend.heads.query, self.attend.heads.size));
         let d_query_and_gate = concatenate(&[by_head(&d.query)?, by_head(&d_gate)?])?.flatten_from(1)?;
-        self.projection.backward(rt, back.sums, &x()?, &[d_query_and_gate, d.key, d.value])
+        self.projection.backward(rt, back.grads, &x()?, &[d_query_and_gate, d.key, d.value])
     }
 
     pub fn saved_width(&self) -> usize {

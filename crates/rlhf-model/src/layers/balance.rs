@@ -8,18 +8,18 @@ use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_kernels::{Routes, Scoring};
 
-use crate::layers::layout::Backward;
+use crate::layers::layout::BackwardContext;
 
 /// Counts the experts' load at the router with index `router`, and adds the gradient of its loss to `d_logits`.
 pub(super) fn add_balance_loss(
-    back: Backward,
+    back: BackwardContext,
     router: usize,
     scoring: Scoring,
     logits: &Tensor,
     routes: &Routes,
     d_logits: &Tensor,
 ) -> Result<()> {
-    let Backward { rt, layout, .. } = back;
+    let BackwardContext { rt, layout, .. } = back;
     // Tensor-parallel ranks have the same routes, and their gradients are summed, so only one of them adds the loss.
     if !rt.params.ranks.tensor.is_leader() {
         return Ok(());
@@ -27,8 +27,8 @@ pub(super) fn add_balance_loss(
     let (rows, experts) = logits.dims2()?;
     let chosen = routes.experts.to_vec2::<u32>()?;
     // The last block has only the rows that predict a response token.
-    let row_of = |token: usize| if layout.wanted.is_some() { token } else { layout.outputs.rows[token] as usize };
-    let mut balance = back.sums.balance.borrow_mut();
+    let row_of = |token: usize| if layout.output_rows.is_some() { token } else { layout.outputs.rows[token] as usize };
+    let mut balance = back.grads.balance.borrow_mut();
     let has_loss = balance.weight != 0.0;
     let mut costs = vec![0.0; if has_loss { rows * experts } else { 0 }];
     let mut first = 0;
@@ -53,7 +53,7 @@ pub(super) fn add_balance_loss(
     }
     if !costs.is_empty() {
         let costs = Tensor::from_vec(costs, logits.shape(), logits.device())?;
-        let (loss, d) = rlhf_kernels::balance(logits, scoring, &costs)?;
+        let (loss, d) = rlhf_kernels::balance_loss(logits, scoring, &costs)?;
         balance.loss += f64::from(loss);
         rt.kernels.add(d_logits, &d)?;
     }

@@ -10,39 +10,37 @@
 use anyhow::{Context, Result};
 use candle_core::Tensor;
 
-use crate::layers::attend::AttendSaved;
-use crate::layers::experts::Sorted;
+use crate::layers::attend::CoreAttentionSaved;
+use crate::layers::experts::PackedDispatch;
 use crate::layers::feed_forward::{FeedForward, FeedForwardSaved};
 use crate::layers::forward::Forward;
-use crate::layers::layout::Backward;
+use crate::layers::layout::BackwardContext;
 use crate::layers::linear::Linear;
 use crate::layers::mixer::{Mixer, MixerSaved};
 use crate::layers::norm::Norm;
 use crate::layers::runtime::Runtime;
-use crate::params::Id;
+use crate::params::ParamId;
 
 pub(crate) struct Block {
-    pub mixer: Around<Mixer>,
-    pub feed_forward: Around<FeedForward>,
+    pub mixer: Sublayer<Mixer>,
+    pub feed_forward: Sublayer<FeedForward>,
 }
 
 /// A layer, with the norm before it and the operation after it.
-// RENAME: Sublayer
-pub(crate) struct Around<Layer> {
+pub(crate) struct Sublayer<Layer> {
     pub before: Option<Norm>,
     pub layer: Layer,
-    pub after: After,
+    pub after: PostOp,
 }
 
 /// What is applied to a layer's output before it is added to the residual stream.
-// RENAME: PostOp
-pub(crate) enum After {
+pub(crate) enum PostOp {
     Scale(f32),
     Norm(Norm),
 }
 
 /// The activations that a block's backward pass needs. The norms are cheap, so their outputs are recomputed.
-pub(crate) struct BlockSaved<Attended = AttendSaved, Dispatch = Sorted> {
+pub(crate) struct BlockSaved<Attended = CoreAttentionSaved, Dispatch = PackedDispatch> {
     pub input: Tensor,
     mixer: MixerSaved<Attended>,
     middle: Tensor,
@@ -52,31 +50,31 @@ pub(crate) struct BlockSaved<Attended = AttendSaved, Dispatch = Sorted> {
     feed_forward_output: Option<Tensor>,
 }
 
-impl<Layer> Around<Layer> {
+impl<Layer> Sublayer<Layer> {
     pub fn has_norm_after(&self) -> bool {
-        matches!(self.after, After::Norm(_))
+        matches!(self.after, PostOp::Norm(_))
     }
 
     fn norms(&self) -> impl Iterator<Item = &Norm> {
-        let after = if let After::Norm(norm) = &self.after { Some(norm) } else { None };
+        let after = if let PostOp::Norm(norm) = &self.after { Some(norm) } else { None };
         self.before.iter().chain(after)
     }
 
     fn after(&self, pass: &mut impl Forward, y: &Tensor) -> Result<Tensor> {
         match &self.after {
-            After::Scale(factor) => pass.scale(y, *factor),
-            After::Norm(norm) => pass.norm(Some(norm), y, None),
+            PostOp::Scale(factor) => pass.scale(y, *factor),
+            PostOp::Norm(norm) => pass.norm(Some(norm), y, None),
         }
     }
 
     /// Returns the gradient of the layer's output `y`. It leaves `d` unchanged, since the residual path needs it too.
-    fn after_backward(&self, back: Backward, y: Option<Tensor>, d: &Tensor) -> Result<Tensor> {
+    fn after_backward(&self, back: BackwardContext, y: Option<Tensor>, d: &Tensor) -> Result<Tensor> {
         match &self.after {
-            After::Scale(factor) => back.rt.scale(d, *factor),
-            After::Norm(norm) => {
+            PostOp::Scale(factor) => back.rt.scale(d, *factor),
+            PostOp::Norm(norm) => {
                 let y = y.context("a norm's input was not saved")?;
                 let d_y = back.rt.kernels.convert(d, d.dtype())?;
-                norm.backward(back.rt, back.sums, &y, &d_y, None)?;
+                norm.backward(back.rt, back.grads, &y, &d_y, None)?;
                 Ok(d_y)
             }
         }
@@ -91,10 +89,10 @@ impl<Layer> Around<Layer> {
     }
 
     /// Overwrites `d`, this rank's partial gradient of the layer's input, with the gradient of the residual stream `x`.
-    fn before_backward(&self, back: Backward, x: &Tensor, d: &Tensor, d_residual: &Tensor) -> Result<()> {
-        back.rt.sum_shares(d)?;
+    fn before_backward(&self, back: BackwardContext, x: &Tensor, d: &Tensor, d_residual: &Tensor) -> Result<()> {
+        back.rt.all_reduce(d)?;
         match &self.before {
-            Some(norm) => norm.backward(back.rt, back.sums, x, d, Some(d_residual)),
+            Some(norm) => norm.backward(back.rt, back.grads, x, d, Some(d_residual)),
             None => Ok(back.rt.kernels.add(d, d_residual)?),
         }
     }
@@ -108,15 +106,15 @@ impl Block {
         pass: &mut F,
         layer: usize,
         input: Tensor,
-    ) -> Result<BlockSaved<F::Attended, F::Sorting>> {
+    ) -> Result<BlockSaved<F::AttentionSaved, F::Dispatch>> {
         let Self { mixer, feed_forward } = self;
-        pass.enter(layer);
+        pass.enter_block(layer);
         let x = pass.norm(mixer.before.as_ref(), &input, None)?;
         let (y, mixer_saved) = mixer.layer.forward(pass, x)?;
-        pass.sum_shares(&y)?;
+        pass.all_reduce(&y)?;
         let middle = mixer.after(pass, &y)?;
         // The norm first adds the residual to `middle`, in place.
-        let x = pass.norm(feed_forward.before.as_ref(), &middle, Some(&pass.select(&input)?))?;
+        let x = pass.norm(feed_forward.before.as_ref(), &middle, Some(&pass.select_output_rows(&input)?))?;
         let feed_forward_saved = feed_forward.layer.start_forward(pass, &x)?;
         let feed_forward_output = if feed_forward.has_norm_after() {
             Some(self.feed_forward_output(pass, &feed_forward_saved)?)
@@ -133,14 +131,18 @@ impl Block {
         })
     }
 
-    fn feed_forward_output<F: Forward>(&self, pass: &mut F, saved: &FeedForwardSaved<F::Sorting>) -> Result<Tensor> {
+    fn feed_forward_output<F: Forward>(&self, pass: &mut F, saved: &FeedForwardSaved<F::Dispatch>) -> Result<Tensor> {
         let y = self.feed_forward.layer.finish_forward(pass, saved)?;
-        pass.sum_shares(&y)?;
+        pass.all_reduce(&y)?;
         Ok(y)
     }
 
     /// Finishes the forward pass, and returns the block's result.
-    pub fn finish<F: Forward>(&self, pass: &mut F, saved: &BlockSaved<F::Attended, F::Sorting>) -> Result<Tensor> {
+    pub fn finish<F: Forward>(
+        &self,
+        pass: &mut F,
+        saved: &BlockSaved<F::AttentionSaved, F::Dispatch>,
+    ) -> Result<Tensor> {
         let y = match &saved.feed_forward_output {
             Some(y) => y.clone(),
             None => self.feed_forward_output(pass, &saved.feed_forward)?,
@@ -151,9 +153,9 @@ impl Block {
     }
 
     /// Returns the gradient of the block's input, from `d`, the gradient of its result.
-    pub fn backward(&self, back: Backward, saved: BlockSaved, d: &Tensor) -> Result<Tensor> {
+    pub fn backward(&self, back: BackwardContext, saved: BlockSaved, d: &Tensor) -> Result<Tensor> {
         let Self { mixer, feed_forward } = self;
-        let Backward { rt, layout, .. } = back;
+        let BackwardContext { rt, layout, .. } = back;
         let BlockSaved { input, middle, .. } = saved;
         let d_y = feed_forward.after_backward(back, saved.feed_forward_output, d)?;
         let d_middle =
@@ -178,8 +180,7 @@ impl Block {
     }
 
     /// Returns the groups of weights that share an input, and that a decode step can multiply in one fused GEMM.
-    // RENAME: fusable_weights
-    pub fn joinable(&self) -> impl Iterator<Item = Vec<Id>> {
+    pub fn fusable_weights(&self) -> impl Iterator<Item = Vec<ParamId>> {
         let mut groups = Vec::new();
         if let Mixer::Attention(attention) = &self.mixer.layer
             && !attention.is_gated

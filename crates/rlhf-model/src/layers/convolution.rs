@@ -3,18 +3,18 @@
 
 use anyhow::Result;
 use candle_core::Tensor;
-use rlhf_kernels::{Activation, Cache};
+use rlhf_kernels::{Activation, CacheKind};
 
 use crate::layers::forward::Forward;
-use crate::layers::layout::Backward;
+use crate::layers::layout::BackwardContext;
 use crate::layers::linear::Linear;
 use crate::layers::projection::{Projection, into_array};
-use crate::params::Id;
+use crate::params::ParamId;
 
 pub(crate) struct Convolution {
     /// `[channels, 1, taps]`
-    pub weight: Id,
-    pub bias: Option<Id>,
+    pub weight: ParamId,
+    pub bias: Option<ParamId>,
     pub channels: usize,
     pub taps: usize,
 }
@@ -35,12 +35,12 @@ impl Convolution {
         Ok(y)
     }
 
-    pub fn backward(&self, back: Backward, x: &Tensor, d: &Tensor) -> Result<Tensor> {
-        let Backward { rt, layout, .. } = back;
-        if let Some(d_bias) = self.bias.and_then(|bias| back.sums.get(bias)) {
+    pub fn backward(&self, back: BackwardContext, x: &Tensor, d: &Tensor) -> Result<Tensor> {
+        let BackwardContext { rt, layout, .. } = back;
+        if let Some(d_bias) = self.bias.and_then(|bias| back.grads.get(bias)) {
             rt.kernels.add_rows(&d_bias, d)?;
         }
-        let d_weight = back.sums.get(self.weight);
+        let d_weight = back.grads.get(self.weight);
         Ok(rt.kernels.convolve_backward(d, x, &rt.tensor(self.weight), layout.scan()?, d_weight.as_ref())?)
     }
 }
@@ -64,8 +64,8 @@ pub(crate) struct ShortConvolutionSaved {
 const PRODUCT: Activation = Activation::Linear(1.0);
 
 impl ShortConvolution {
-    pub fn cache(&self) -> Cache {
-        Cache::State([self.convolution.state_width(), 0])
+    pub fn cache(&self) -> CacheKind {
+        CacheKind::State([self.convolution.state_width(), 0])
     }
 
     pub fn forward(&self, pass: &mut impl Forward, x: Tensor) -> Result<(Tensor, ShortConvolutionSaved)> {
@@ -74,22 +74,23 @@ impl ShortConvolution {
         let gated_input = pass.activate(PRODUCT, &input_gate, Some(&value))?;
         let convolved = self.convolution.forward(pass, &gated_input)?;
         let gated_output = pass.activate(PRODUCT, &output_gate, Some(&convolved))?;
-        let y = pass.linear(&self.output, &pass.select(&gated_output)?)?;
+        let y = pass.linear(&self.output, &pass.select_output_rows(&gated_output)?)?;
         Ok((y, ShortConvolutionSaved { input_gate, output_gate, value, convolved }))
     }
 
     /// Returns the gradient of the input. `x` recomputes the input, and is called as late as possible to save memory.
     pub fn backward(
         &self,
-        back: Backward,
+        back: BackwardContext,
         x: impl FnOnce() -> Result<Tensor>,
         saved: ShortConvolutionSaved,
         d_y: &Tensor,
     ) -> Result<Tensor> {
-        let Backward { rt, layout, .. } = back;
+        let BackwardContext { rt, layout, .. } = back;
         let ShortConvolutionSaved { input_gate, output_gate, value, convolved } = saved;
-        let gated_output = layout.select(rt, &rt.kernels.activate(PRODUCT, &output_gate, Some(&convolved))?)?;
-        let d_gated_output = self.output.backward(rt, back.sums, &gated_output, d_y, None)?;
+        let gated_output =
+            layout.select_output_rows(rt, &rt.kernels.activate(PRODUCT, &output_gate, Some(&convolved))?)?;
+        let d_gated_output = self.output.backward(rt, back.grads, &gated_output, d_y, None)?;
         let d_output_gate = layout.select_backward(rt, d_gated_output, output_gate.dim(0)?)?;
         // `activate_backward` overwrites its last argument with that argument's gradient.
         rt.kernels.activate_backward(PRODUCT, &d_output_gate, &output_gate, Some(&convolved))?;
@@ -99,6 +100,6 @@ impl ShortConvolution {
         drop(gated_input);
         rt.kernels.activate_backward(PRODUCT, &d_input_gate, &input_gate, Some(&value))?;
         let d_value = value;
-        self.projection.backward(rt, back.sums, &x()?, &[d_input_gate, d_output_gate, d_value])
+        self.projection.backward(rt, back.grads, &x()?, &[d_input_gate, d_output_gate, d_value])
     }
 }

@@ -9,7 +9,7 @@ use crate::layers::forward::Forward;
 use crate::layers::linear::Linear;
 use crate::layers::norm::Norm;
 use crate::layers::router::Router;
-use crate::params::{Params, Parts};
+use crate::params::{AxisPartition, Params};
 
 pub(crate) struct Decoder {
     pub embedding: Embedding,
@@ -20,7 +20,7 @@ pub(crate) struct Decoder {
     pub scale: f32,
     pub head: Linear,
     /// Each rank's part of the vocabulary, if the head is tensor-parallel.
-    pub vocabulary: Option<Parts>,
+    pub vocabulary: Option<AxisPartition>,
 }
 
 /// The frequencies of a RoPE, on the host.
@@ -39,13 +39,13 @@ impl Decoder {
         &self,
         params: &Params,
         pass: &mut F,
-        mut visit: impl FnMut(BlockSaved<F::Attended, F::Sorting>),
+        mut visit: impl FnMut(BlockSaved<F::AttentionSaved, F::Dispatch>),
     ) -> Result<[Tensor; 2]> {
         let embedded = pass.embed(&self.embedding)?;
-        pass.sum_shares(&embedded)?;
+        pass.all_reduce(&embedded)?;
         let mut x = pass.scale(&embedded, self.embedding.scale)?;
         drop(embedded);
-        params.walk(None, |layer| {
+        params.for_each_block(None, |layer| {
             let saved = self.blocks[layer].forward(pass, layer, x.clone())?;
             x = self.blocks[layer].finish(pass, &saved)?;
             visit(saved);

@@ -8,16 +8,16 @@
 use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_kernels::Activation::Silu;
-use rlhf_kernels::{Cache, DeltaHeads, DeltaInput, DeltaParameterGradients};
+use rlhf_kernels::{CacheKind, DeltaHeads, DeltaInput, DeltaParameterGradients};
 
 use crate::layers::convolution::Convolution;
 use crate::layers::forward::Forward;
-use crate::layers::layout::Backward;
+use crate::layers::layout::BackwardContext;
 use crate::layers::linear::Linear;
 use crate::layers::norm::Norm;
 use crate::layers::projection::{Projection, into_array};
 use crate::layers::runtime::Runtime;
-use crate::params::Id;
+use crate::params::ParamId;
 
 pub(crate) struct DeltaNet {
     pub heads: DeltaHeads,
@@ -25,8 +25,8 @@ pub(crate) struct DeltaNet {
     pub projection: Projection,
     pub convolution: Convolution,
     /// `[value heads]`, as is `interval_bias`.
-    pub log_rate: Id,
-    pub interval_bias: Id,
+    pub log_rate: ParamId,
+    pub interval_bias: ParamId,
     /// Normalises each value head.
     pub norm: Norm,
     pub output: Linear,
@@ -44,8 +44,8 @@ pub(crate) struct DeltaNetSaved {
 }
 
 impl DeltaNet {
-    pub fn cache(&self) -> Cache {
-        Cache::State([self.convolution.state_width(), self.heads.state_width()])
+    pub fn cache(&self) -> CacheKind {
+        CacheKind::State([self.convolution.state_width(), self.heads.state_width()])
     }
 
     fn delta_input(&self, rt: Runtime, qkv: Tensor, strength: &Tensor, interval: &Tensor) -> DeltaInput {
@@ -66,40 +66,40 @@ impl DeltaNet {
         let delta_output = pass.delta_rule(&self.delta_input(pass.runtime(), activated, &strength, &interval))?;
         let normed = pass.norm(Some(&self.norm), &delta_output, None)?;
         let gated = pass.activate(Silu, &gate, Some(&normed))?;
-        let y = pass.linear(&self.output, &pass.select(&gated)?)?;
+        let y = pass.linear(&self.output, &pass.select_output_rows(&gated)?)?;
         Ok((y, DeltaNetSaved { qkv, gate, strength, interval, convolved, delta_output }))
     }
 
     /// Returns the gradient of the input. `x` recomputes the input, and is called as late as possible to save memory.
     pub fn backward(
         &self,
-        back: Backward,
+        back: BackwardContext,
         x: impl FnOnce() -> Result<Tensor>,
         saved: DeltaNetSaved,
         d_y: &Tensor,
     ) -> Result<Tensor> {
-        let Backward { rt, layout, .. } = back;
+        let BackwardContext { rt, layout, .. } = back;
         let DeltaNetSaved { qkv, gate, strength, interval, convolved, delta_output } = saved;
         let normed = self.norm.forward(rt, &delta_output, None)?;
-        let gated = layout.select(rt, &rt.kernels.activate(Silu, &gate, Some(&normed))?)?;
-        let d_gated = self.output.backward(rt, back.sums, &gated, d_y, None)?;
+        let gated = layout.select_output_rows(rt, &rt.kernels.activate(Silu, &gate, Some(&normed))?)?;
+        let d_gated = self.output.backward(rt, back.grads, &gated, d_y, None)?;
         let d_gate = layout.select_backward(rt, d_gated, gate.dim(0)?)?;
         // This overwrites `normed` with its gradient.
         rt.kernels.activate_backward(Silu, &d_gate, &gate, Some(&normed))?;
         let d_delta_output = normed;
-        self.norm.backward(rt, back.sums, &delta_output, &d_delta_output, None)?;
+        self.norm.backward(rt, back.grads, &delta_output, &d_delta_output, None)?;
 
         let activated = rt.kernels.activate(Silu, &convolved, None)?;
         let input = self.delta_input(rt, activated, &strength, &interval);
-        let d_log_rate = back.sums.get(self.log_rate);
-        let d_interval_bias = back.sums.get(self.interval_bias);
+        let d_log_rate = back.grads.get(self.log_rate);
+        let d_interval_bias = back.grads.get(self.interval_bias);
         let gradients =
             DeltaParameterGradients { log_rate: d_log_rate.as_ref(), interval_bias: d_interval_bias.as_ref() };
         let d_input = rt.kernels.delta_rule_backward(&d_delta_output, &input, layout.scan()?, gradients)?;
         let d_convolved = d_input.qkv;
         rt.kernels.activate_backward(Silu, &d_convolved, &convolved, None)?;
         let d_qkv = self.convolution.backward(back, &qkv, &d_convolved)?;
-        self.projection.backward(rt, back.sums, &x()?, &[d_qkv, d_gate, d_input.strength, d_input.interval])
+        self.projection.backward(rt, back.grads, &x()?, &[d_qkv, d_gate, d_input.strength, d_input.interval])
     }
 
     pub fn saved_width(&self) -> usize {

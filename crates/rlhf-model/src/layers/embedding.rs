@@ -2,27 +2,26 @@
 
 use anyhow::Result;
 use candle_core::Tensor;
-use rlhf_kernels::{Indices, gather_within};
+use rlhf_kernels::{Indices, embedding_lookup};
 
 use crate::layers::runtime::Runtime;
-use crate::params::{Gradients, Id};
+use crate::params::{Gradients, ParamId};
 
 pub(crate) struct Embedding {
     /// `[vocabulary, hidden]`. With tensor parallelism this rank has only some rows, and other tokens give zeros until
     /// the all-reduce.
-    pub tokens: Id,
+    pub tokens: ParamId,
     /// The token id of this rank's first row.
-    // RENAME: first_token
-    pub first: usize,
+    pub first_token: usize,
     /// `[context, hidden]`, if the model has learned position embeddings.
-    pub positions: Option<Id>,
+    pub positions: Option<ParamId>,
     /// The decoder multiplies the result by this.
     pub scale: f32,
 }
 
 impl Embedding {
     pub fn forward(&self, rt: Runtime, tokens: &Indices, positions: &Indices) -> Result<Tensor> {
-        let x = gather_within(rt.kernels, &rt.tensor(self.tokens), self.first, tokens)?;
+        let x = embedding_lookup(rt.kernels, &rt.tensor(self.tokens), self.first_token, tokens)?;
         if let Some(table) = self.positions {
             rt.kernels.add(&x, &rt.kernels.gather(&rt.tensor(table), positions)?)?;
         }
@@ -39,7 +38,7 @@ impl Embedding {
     ) -> Result<()> {
         let d = &rt.scale(d, self.scale)?;
         if let Some(d_table) = grads.get(self.tokens) {
-            let [local_tokens, rows] = tokens.within(self.first..self.first + d_table.dim(0)?);
+            let [local_tokens, rows] = tokens.within(self.first_token..self.first_token + d_table.dim(0)?);
             if !rows.is_empty() {
                 let d_local =
                     if rows.len() == tokens.len() { d.clone() } else { rt.kernels.gather(d, &local_tokens)? };

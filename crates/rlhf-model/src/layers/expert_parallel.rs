@@ -5,27 +5,27 @@
 
 use anyhow::Result;
 use candle_core::Tensor;
-use rlhf_dist::Group;
-use rlhf_kernels::{Activation, Groups, Kernels};
+use rlhf_dist::ProcessGroup;
+use rlhf_kernels::{Activation, ExpertGroups, Kernels};
 
 use crate::layers::expert_mlp::{ExpertMlp, ExpertMlpSaved, ExpertOps, GroupedWeights};
-use crate::params::Parts;
+use crate::params::AxisPartition;
 
 /// The sizes and the row order of one layer's all-to-alls, for one micro-batch.
 pub(crate) struct AllToAll {
-    group: Group,
+    group: ProcessGroup,
     /// `[source rank, destination rank]`: the number of rows that dispatch sends.
     row_counts: Vec<usize>,
     /// The received rows, sorted by this rank's experts. If there are none, one row of zeros takes their place, since
     /// no kernel accepts an empty tensor.
-    pub received: Groups,
+    pub received: ExpertGroups,
 }
 
 impl AllToAll {
     /// Exchanges the counts of rows. This is a collective: each rank of `group` calls it with its own `sorted` pairs.
-    pub fn new(group: Group, experts: &Parts, sorted: &Groups) -> Result<Self> {
+    pub fn new(group: ProcessGroup, experts: &AxisPartition, sorted: &ExpertGroups) -> Result<Self> {
         let local_counts = sorted.starts.windows(2).map(|ends| ends[1] - ends[0]).collect();
-        let all_counts = group.counts(local_counts)?; // [ranks, experts]
+        let all_counts = group.all_gather_counts(local_counts)?; // [ranks, experts]
         let experts_on = |rank: usize| experts.start_on(rank)..experts.start_on(rank + 1);
         let mut row_counts = Vec::new();
         let mut received_experts = Vec::<u32>::new();
@@ -40,7 +40,7 @@ impl AllToAll {
         if received_experts.is_empty() {
             received_experts.push(0);
         }
-        Ok(Self { group, row_counts, received: Groups::new(&received_experts, 1, experts.own_length()) })
+        Ok(Self { group, row_counts, received: ExpertGroups::new(&received_experts, 1, experts.local_length()) })
     }
 
     fn row_count(&self, source: usize, destination: usize) -> usize {
@@ -50,23 +50,22 @@ impl AllToAll {
     /// Sends this rank's rows, sorted by expert, to the experts' ranks. Returns every rank's rows for this rank's
     /// experts, also sorted by expert.
     pub fn dispatch(&self, kernels: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
-        let by_rank = self.group.trade_rows(x, |from, to| self.row_count(from, to))?;
+        let by_rank = self.group.all_to_all_rows(x, |from, to| self.row_count(from, to))?;
         Ok(kernels.gather(&by_rank, &self.received.tokens)?)
     }
 
     /// Sends rows back to the ranks that they came from. Dispatch and combine are each other's backward pass.
     pub fn combine(&self, kernels: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
         let by_rank = kernels.gather(x, &self.received.places)?;
-        self.group.trade_rows(&by_rank, |from, to| self.row_count(to, from))
+        self.group.all_to_all_rows(&by_rank, |from, to| self.row_count(to, from))
     }
 }
 
 /// This rank's experts of an expert-parallel layer.
-// RENAME: LocalExperts
-pub(crate) struct HeldExperts {
-    pub group: Group,
+pub(crate) struct LocalExperts {
+    pub group: ProcessGroup,
     /// Which experts each rank holds.
-    pub experts: Parts,
+    pub experts: AxisPartition,
     pub mlp: ExpertMlp,
 }
 
@@ -78,10 +77,14 @@ pub(crate) struct ExpertParallelSaved {
     pub mlp: ExpertMlpSaved,
 }
 
-impl HeldExperts {
+impl LocalExperts {
     /// Returns the experts' outputs for the pairs of `x [tokens, hidden]`, in their `sorted` order.
-    // RENAME: expert_parallel_forward
-    pub fn consult(&self, kernels: &dyn Kernels, x: &Tensor, sorted: &Groups) -> Result<(Tensor, ExpertParallelSaved)> {
+    pub fn expert_parallel_forward(
+        &self,
+        kernels: &dyn Kernels,
+        x: &Tensor,
+        sorted: &ExpertGroups,
+    ) -> Result<(Tensor, ExpertParallelSaved)> {
         let all_to_all = AllToAll::new(self.group, &self.experts, sorted)?;
         let input = all_to_all.dispatch(kernels, &kernels.gather(x, &sorted.tokens)?)?;
         let mut ops = KernelOps { kernels, starts: &all_to_all.received.starts };

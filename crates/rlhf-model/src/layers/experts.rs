@@ -4,30 +4,29 @@
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
-use rlhf_kernels::{Activation, Groups, Indices, Stack};
+use rlhf_kernels::{Activation, ExpertGroups, Indices, Stack};
 
 use crate::layers::expert_mlp::{ExpertMlp, ExpertMlpSaved, ExpertOps, GroupedWeights};
-use crate::layers::expert_parallel::{ExpertParallelSaved, HeldExperts};
+use crate::layers::expert_parallel::{ExpertParallelSaved, LocalExperts};
 use crate::layers::forward::Forward;
-use crate::layers::layout::Backward;
+use crate::layers::layout::BackwardContext;
 use crate::layers::linear::Linear;
 use crate::layers::mlp::{Mlp, MlpSaved};
 use crate::layers::router::{Router, RouterSaved};
 use crate::layers::runtime::Runtime;
-use crate::params::{Id, Parts};
+use crate::params::{AxisPartition, ParamId};
 
 /// One linear layer for each expert, stacked into one parameter.
-// RENAME: GroupedLinear
-pub(crate) struct Grouped {
+pub(crate) struct GroupedLinear {
     /// `[experts × outputs, inputs]`
-    pub weight: Id,
+    pub weight: ParamId,
     /// `[experts × outputs]`
-    pub bias: Option<Id>,
+    pub bias: Option<ParamId>,
     /// The number of experts on this rank.
     pub experts: usize,
 }
 
-impl Grouped {
+impl GroupedLinear {
     fn weights(&self, rt: Runtime) -> GroupedWeights {
         GroupedWeights {
             matrices: Stack::new(rt.weight(self.weight), self.experts).t(),
@@ -38,17 +37,17 @@ impl Grouped {
     /// Works as [`Linear::backward`] does, on rows that are sorted into `groups`.
     fn backward(
         &self,
-        back: Backward,
+        back: BackwardContext,
         x: &Tensor,
         d_y: &Tensor,
         d_x: Option<Tensor>,
-        groups: &Groups,
+        groups: &ExpertGroups,
     ) -> Result<Tensor> {
         let rt = back.rt;
-        if let Some(d_weight) = back.sums.get(self.weight) {
+        if let Some(d_weight) = back.grads.get(self.weight) {
             rt.matmul_groups_backward(&Stack::new(d_weight, self.experts), d_y, x, &groups.starts)?;
         }
-        if let Some(d_bias) = self.bias.and_then(|bias| back.sums.get(bias)) {
+        if let Some(d_bias) = self.bias.and_then(|bias| back.grads.get(bias)) {
             rt.kernels.add_groups_backward(&d_bias, d_y, &groups.starts)?;
         }
         rt.matmul_groups(d_x, d_y, &Stack::new(rt.weight(self.weight), self.experts), &groups.starts)
@@ -61,11 +60,10 @@ pub(crate) struct Experts {
     /// The intermediate size of one expert.
     pub width: usize,
     /// With expert parallelism, which experts each rank holds.
-    // RENAME: expert_partition
-    pub spread: Option<Parts>,
-    pub gate: Grouped,
-    pub up: Grouped,
-    pub down: Grouped,
+    pub expert_partition: Option<AxisPartition>,
+    pub gate: GroupedLinear,
+    pub up: GroupedLinear,
+    pub down: GroupedLinear,
     /// The shared expert, which every token goes through.
     pub shared: Option<Mlp>,
     /// Weights the shared expert's output. It is a router with one expert.
@@ -73,12 +71,10 @@ pub(crate) struct Experts {
 }
 
 /// How the pairs of a packed batch were dispatched.
-// RENAME: PackedDispatch
-pub(crate) struct Sorted {
-    pub groups: Groups,
+pub(crate) struct PackedDispatch {
+    pub groups: ExpertGroups,
     /// With expert parallelism, what this rank's experts computed for all ranks.
-    // RENAME: expert_parallel
-    pub served: Option<ExpertParallelSaved>,
+    pub expert_parallel: Option<ExpertParallelSaved>,
 }
 
 /// The activations that the output and the backward pass need.
@@ -102,7 +98,7 @@ struct GatedSharedExpert {
 /// Runs the experts' MLP as part of a forward pass.
 struct PassOps<'a, F: Forward> {
     pass: &'a mut F,
-    dispatch: &'a F::Sorting,
+    dispatch: &'a F::Dispatch,
 }
 
 impl<F: Forward> ExpertOps for PassOps<'_, F> {
@@ -117,14 +113,14 @@ impl<F: Forward> ExpertOps for PassOps<'_, F> {
 
 impl Experts {
     /// Runs the part of the forward pass that the backward pass needs: everything but the final weighted sum.
-    pub fn start_forward<F: Forward>(&self, pass: &mut F, x: &Tensor) -> Result<ExpertsSaved<F::Sorting>> {
+    pub fn start_forward<F: Forward>(&self, pass: &mut F, x: &Tensor) -> Result<ExpertsSaved<F::Dispatch>> {
         let router = route(pass, &self.router, x)?;
         let mlp = self.mlp(pass.runtime());
         let mut mlp_saved = None;
-        let (outputs, dispatch) = match &self.spread {
+        let (outputs, dispatch) = match &self.expert_partition {
             Some(experts) if !pass.gathers_rows_for_experts() => {
-                let local = HeldExperts { group: pass.runtime().params.ranks.experts, experts: experts.clone(), mlp };
-                pass.consult(&self.router, local, x, &router.routes)?
+                let local = LocalExperts { group: pass.runtime().params.ranks.experts, experts: experts.clone(), mlp };
+                pass.expert_parallel_forward(&self.router, local, x, &router.routes)?
             }
             partition => {
                 let (sorted, dispatch) = pass.dispatch(&self.router, partition.as_ref(), x, &router.routes)?;
@@ -158,7 +154,7 @@ impl Experts {
     }
 
     /// Finishes the forward pass, and returns the layer's output.
-    pub fn finish_forward<F: Forward>(&self, pass: &mut F, saved: &ExpertsSaved<F::Sorting>) -> Result<Tensor> {
+    pub fn finish_forward<F: Forward>(&self, pass: &mut F, saved: &ExpertsSaved<F::Dispatch>) -> Result<Tensor> {
         let y = pass.combine(&saved.outputs, &saved.router.routes.weights, Some(&saved.dispatch))?;
         let shared_output = if let Some(GatedSharedExpert { gate, output }) = &saved.gated_shared {
             pass.combine(output, &gate.routes.weights, None)?
@@ -174,9 +170,9 @@ impl Experts {
     /// Returns the gradient of the input, which `x` recomputes.
     pub fn backward(
         &self,
-        back: Backward,
+        back: BackwardContext,
         x: impl FnOnce() -> Result<Tensor>,
-        saved: ExpertsSaved<Sorted>,
+        saved: ExpertsSaved<PackedDispatch>,
         d_y: &Tensor,
     ) -> Result<Tensor> {
         let kernels = back.rt.kernels;
@@ -187,7 +183,7 @@ impl Experts {
         // This overwrites `outputs` with its gradient.
         let d_weights = kernels.combine_backward(d_y, &outputs, &groups.places, &router.routes.weights)?;
         let d_outputs = outputs;
-        let d_sorted = if let Some(ExpertParallelSaved { all_to_all, input, mlp }) = dispatch.served {
+        let d_sorted = if let Some(ExpertParallelSaved { all_to_all, input, mlp }) = dispatch.expert_parallel {
             let d_received = all_to_all.dispatch(kernels, &d_outputs)?;
             let d_input = self.mlp_backward(back, || Ok(input), mlp, d_received, &all_to_all.received)?;
             all_to_all.combine(kernels, &d_input)?
@@ -218,11 +214,11 @@ impl Experts {
     /// gives.
     fn mlp_backward(
         &self,
-        back: Backward,
+        back: BackwardContext,
         input: impl FnOnce() -> Result<Tensor>,
         saved: ExpertMlpSaved,
         d_outputs: Tensor,
-        groups: &Groups,
+        groups: &ExpertGroups,
     ) -> Result<Tensor> {
         let kernels = back.rt.kernels;
         let ExpertMlpSaved { gate, up } = saved;
@@ -246,8 +242,8 @@ impl Experts {
     pub fn saved_width(&self, hidden: usize) -> usize {
         let shared = self.shared.as_ref().map_or(0, |mlp| mlp.saved_width() + hidden);
         // Expert parallelism saves each pair's input as well as its output.
-        let rows_per_pair = if self.spread.is_some() { 2 } else { 1 };
-        self.router.routing.chosen * (2 * self.width + rows_per_pair * hidden) + 2 * self.router.experts + shared
+        let rows_per_pair = if self.expert_partition.is_some() { 2 } else { 1 };
+        self.router.routing.top_k * (2 * self.width + rows_per_pair * hidden) + 2 * self.router.experts + shared
     }
 }
 

@@ -3,9 +3,9 @@
 use anyhow::{Result, bail};
 use candle_core::Tensor;
 
-use crate::layers::experts::{Experts, ExpertsSaved, Sorted};
+use crate::layers::experts::{Experts, ExpertsSaved, PackedDispatch};
 use crate::layers::forward::Forward;
-use crate::layers::layout::Backward;
+use crate::layers::layout::BackwardContext;
 use crate::layers::linear::Linear;
 use crate::layers::mlp::{Mlp, MlpSaved};
 
@@ -29,7 +29,7 @@ const MISMATCH: &str = "a feed-forward layer was given the activations of anothe
 
 impl FeedForward {
     /// Runs the part of the forward pass that the backward pass needs.
-    pub fn start_forward<F: Forward>(&self, pass: &mut F, x: &Tensor) -> Result<FeedForwardSaved<F::Sorting>> {
+    pub fn start_forward<F: Forward>(&self, pass: &mut F, x: &Tensor) -> Result<FeedForwardSaved<F::Dispatch>> {
         Ok(match self {
             Self::Dense(mlp) => FeedForwardSaved::Dense(mlp.start_forward(pass, x)?),
             Self::Experts(experts) => FeedForwardSaved::Experts(Box::new(experts.start_forward(pass, x)?)),
@@ -37,7 +37,7 @@ impl FeedForward {
     }
 
     /// Finishes the forward pass, and returns the layer's output.
-    pub fn finish_forward<F: Forward>(&self, pass: &mut F, saved: &FeedForwardSaved<F::Sorting>) -> Result<Tensor> {
+    pub fn finish_forward<F: Forward>(&self, pass: &mut F, saved: &FeedForwardSaved<F::Dispatch>) -> Result<Tensor> {
         match (self, saved) {
             (Self::Dense(layer), FeedForwardSaved::Dense(saved)) => layer.finish_forward(pass, saved),
             (Self::Experts(layer), FeedForwardSaved::Experts(saved)) => layer.finish_forward(pass, saved),
@@ -47,9 +47,9 @@ impl FeedForward {
 
     pub fn backward(
         &self,
-        back: Backward,
+        back: BackwardContext,
         x: impl FnOnce() -> Result<Tensor>,
-        saved: FeedForwardSaved<Sorted>,
+        saved: FeedForwardSaved<PackedDispatch>,
         d: &Tensor,
     ) -> Result<Tensor> {
         match (self, saved) {

@@ -6,36 +6,32 @@ use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_kernels::{Activation, DeltaInput, Qkv, Routes, Stack};
 
-use crate::layers::attend::Attend;
+use crate::layers::attend::CoreAttention;
 use crate::layers::embedding::Embedding;
-use crate::layers::expert_parallel::HeldExperts;
+use crate::layers::expert_parallel::LocalExperts;
 use crate::layers::linear::Linear;
 use crate::layers::norm::Norm;
 use crate::layers::projection::Projection;
 use crate::layers::router::Router;
 use crate::layers::runtime::Runtime;
-use crate::params::Parts;
+use crate::params::AxisPartition;
 
 /// Activations are `[rows, _]`.
 pub(crate) trait Forward {
     /// What attention saves for the backward pass.
-    // RENAME: AttentionSaved
-    type Attended;
+    type AttentionSaved;
     /// How an MoE layer's rows were sorted by expert.
-    // RENAME: Dispatch
-    type Sorting;
+    type Dispatch;
 
     fn runtime(&self) -> Runtime<'_>;
 
     fn embed(&mut self, embedding: &Embedding) -> Result<Tensor>;
 
     /// Announces that the operations that follow belong to this block.
-    // RENAME: enter_block
-    fn enter(&mut self, layer: usize);
+    fn enter_block(&mut self, layer: usize);
 
     /// Returns the block's output rows of `x`. These are all the rows, except in the last block of a packed batch.
-    // RENAME: select_output_rows
-    fn select(&self, x: &Tensor) -> Result<Tensor>;
+    fn select_output_rows(&self, x: &Tensor) -> Result<Tensor>;
 
     /// Adds `residual` to `x` in place, and returns the normalised sum. Without a `norm`, it returns the sum.
     fn norm(&mut self, norm: Option<&Norm>, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor>;
@@ -50,8 +46,7 @@ pub(crate) trait Forward {
     }
 
     /// All-reduces `x` in place over the tensor-parallel group.
-    // RENAME: all_reduce
-    fn sum_shares(&mut self, x: &Tensor) -> Result<()>;
+    fn all_reduce(&mut self, x: &Tensor) -> Result<()>;
 
     fn linear(&mut self, linear: &Linear, x: &Tensor) -> Result<Tensor>;
 
@@ -64,7 +59,12 @@ pub(crate) trait Forward {
     fn concatenate(&mut self, parts: &[Tensor]) -> Result<Tensor>;
 
     /// Adds the `biases` of the queries, keys and values, and then runs `attend`.
-    fn attend(&mut self, attend: &Attend, qkv: Qkv, biases: [Option<Tensor>; 3]) -> Result<(Tensor, Self::Attended)>;
+    fn attend(
+        &mut self,
+        attend: &CoreAttention,
+        qkv: Qkv,
+        biases: [Option<Tensor>; 3],
+    ) -> Result<(Tensor, Self::AttentionSaved)>;
 
     fn convolve(&mut self, x: &Tensor, weight: &Tensor) -> Result<Tensor>;
 
@@ -84,20 +84,19 @@ pub(crate) trait Forward {
     fn dispatch(
         &mut self,
         router: &Router,
-        expert_partition: Option<&Parts>,
+        expert_partition: Option<&AxisPartition>,
         x: &Tensor,
         routes: &Routes,
-    ) -> Result<(Tensor, Self::Sorting)>;
+    ) -> Result<(Tensor, Self::Dispatch)>;
 
     /// Returns the experts' outputs for this rank's pairs, using one all-to-all to dispatch and one to combine.
-    // RENAME: expert_parallel_forward
-    fn consult(
+    fn expert_parallel_forward(
         &mut self,
         router: &Router,
-        experts: HeldExperts,
+        experts: LocalExperts,
         x: &Tensor,
         routes: &Routes,
-    ) -> Result<(Tensor, Self::Sorting)>;
+    ) -> Result<(Tensor, Self::Dispatch)>;
 
     /// Computes a grouped GEMM, and adds the `bias`. Without a `dispatch`, the groups are of equal size.
     fn matmul_groups(
@@ -105,11 +104,11 @@ pub(crate) trait Forward {
         a: &Tensor,
         b: Stack,
         bias: Option<Tensor>,
-        dispatch: Option<&Self::Sorting>,
+        dispatch: Option<&Self::Dispatch>,
     ) -> Result<Tensor>;
 
     /// Returns each token's weighted sum of its rows of `x`. Without a `dispatch`, the rows are in token order.
-    fn combine(&mut self, x: &Tensor, weights: &Tensor, dispatch: Option<&Self::Sorting>) -> Result<Tensor>;
+    fn combine(&mut self, x: &Tensor, weights: &Tensor, dispatch: Option<&Self::Dispatch>) -> Result<Tensor>;
 
     fn scale(&mut self, x: &Tensor, factor: f32) -> Result<Tensor> {
         if factor == 1.0 { Ok(x.clone()) } else { self.activate(Activation::Linear(factor), x, None) }

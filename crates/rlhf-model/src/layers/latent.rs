@@ -7,14 +7,14 @@
 
 use anyhow::Result;
 use candle_core::Tensor;
-use rlhf_kernels::{Groups, Qkv, Stack, Weight, concatenate};
+use rlhf_kernels::{ExpertGroups, Qkv, Stack, Weight, concatenate};
 
-use crate::layers::attend::{Attend, AttendSaved};
+use crate::layers::attend::{CoreAttention, CoreAttentionSaved};
 use crate::layers::forward::Forward;
-use crate::layers::layout::Backward;
+use crate::layers::layout::BackwardContext;
 use crate::layers::linear::Linear;
 use crate::layers::norm::Norm;
-use crate::params::Id;
+use crate::params::ParamId;
 
 #[derive(Clone, Copy)]
 pub(crate) struct LatentSizes {
@@ -34,17 +34,14 @@ pub(crate) struct LatentSizes {
 pub(crate) struct LatentAttention {
     pub sizes: LatentSizes,
     /// The low-rank projection and the norm before `query`, if the model has them.
-    // RENAME: query_down
-    pub narrowing: Option<(Linear, Norm)>,
+    pub query_down: Option<(Linear, Norm)>,
     pub query: Linear,
     /// Projects to the latent vector and the key's rotated part.
-    // RENAME: kv_down
-    pub compress: Linear,
+    pub kv_down: Linear,
     pub latent_norm: Norm,
     /// `[heads × (plain + value), latent]`: each head's key projection, and then its value projection.
-    // RENAME: kv_up
-    pub expand: Id,
-    pub attend: Attend,
+    pub kv_up: ParamId,
+    pub attend: CoreAttention,
     pub output: Linear,
 }
 
@@ -109,15 +106,15 @@ impl LatentSizes {
 }
 
 impl LatentAttention {
-    pub fn forward<F: Forward>(&self, pass: &mut F, x: Tensor) -> Result<(Tensor, LatentSaved<F::Attended>)> {
+    pub fn forward<F: Forward>(&self, pass: &mut F, x: Tensor) -> Result<(Tensor, LatentSaved<F::AttentionSaved>)> {
         let sizes = self.sizes;
         let tokens = x.dim(0)?;
-        let projections = sizes.projections(pass.runtime().weight(self.expand));
+        let projections = sizes.projections(pass.runtime().weight(self.kv_up));
 
         // Each head's query is `[rotated part, plain part × key projection]`.
         let mut low_rank_query = None;
         let mut query_input = x.clone();
-        if let Some((linear, norm)) = &self.narrowing {
+        if let Some((linear, norm)) = &self.query_down {
             let low_rank = pass.linear(linear, &x)?;
             query_input = pass.norm(Some(norm), &low_rank, None)?;
             low_rank_query = Some(low_rank);
@@ -129,7 +126,7 @@ impl LatentAttention {
         let query = pass.concatenate(&parts)?.flatten_from(1)?;
 
         // The one key, which is also the value, is `[rotated part, norm(latent)]`.
-        let compressed = pass.linear(&self.compress, &x)?.reshape((tokens, 1, ()))?;
+        let compressed = pass.linear(&self.kv_down, &x)?.reshape((tokens, 1, ()))?;
         let latent = pass.flatten(compressed.narrow(2, 0, sizes.latent)?)?;
         let mut parts = sizes.rotated_parts(&compressed)?;
         parts.push(pass.norm(Some(&self.latent_norm), &latent, None)?.unsqueeze(1)?);
@@ -138,7 +135,7 @@ impl LatentAttention {
         // The latent part of each head's result goes through that head's value projection.
         let qkv = Qkv { query, value: key.clone(), key };
         let (attended, core) = pass.attend(&self.attend, qkv, [None, None, None])?;
-        let attended = sizes.by_head(&pass.select(&attended)?, sizes.rotated, sizes.latent)?;
+        let attended = sizes.by_head(&pass.select_output_rows(&attended)?, sizes.rotated, sizes.latent)?;
         let attended = pass.concatenate(&[attended])?.flatten_to(1)?;
         let values = sizes.by_token(&pass.matmul_groups(&attended, projections.values.t(), None, None)?)?;
         let values = pass.flatten(values)?;
@@ -149,18 +146,18 @@ impl LatentAttention {
     /// Returns the gradient of the input. `x` recomputes the input, and is called as late as possible to save memory.
     pub fn backward(
         &self,
-        back: Backward,
+        back: BackwardContext,
         x: impl FnOnce() -> Result<Tensor>,
-        saved: LatentSaved<AttendSaved>,
+        saved: LatentSaved<CoreAttentionSaved>,
         d_y: &Tensor,
     ) -> Result<Tensor> {
-        let Backward { rt, layout, .. } = back;
-        let grads = back.sums;
+        let BackwardContext { rt, layout, .. } = back;
+        let grads = back.grads;
         let LatentSaved { core, low_rank_query, latent, plain, attended, values } = saved;
         let sizes = self.sizes;
         let tokens = latent.dim(0)?;
-        let projections = sizes.projections(rt.weight(self.expand));
-        let starts = |x: &Tensor| Groups::equal(sizes.heads, x.dims()[0]);
+        let projections = sizes.projections(rt.weight(self.kv_up));
+        let starts = |x: &Tensor| ExpertGroups::equal(sizes.heads, x.dims()[0]);
         let by_head =
             |x: &Tensor, first, count| anyhow::Ok(sizes.by_head(x, first, count)?.contiguous()?.flatten_to(1)?);
 
@@ -173,7 +170,7 @@ impl LatentAttention {
 
         // Back through the key projections, which were applied to the queries.
         let d_absorbed = by_head(&d.query, sizes.rotated, sizes.latent)?;
-        if let Some(d_matrix) = grads.get(self.expand) {
+        if let Some(d_matrix) = grads.get(self.kv_up) {
             let d_projections = sizes.projections(d_matrix);
             rt.matmul_groups_backward(&d_projections.values, &d_values, &attended, &starts(&attended))?;
             rt.matmul_groups_backward(&d_projections.keys, &plain, &d_absorbed, &starts(&plain))?;
@@ -188,8 +185,8 @@ impl LatentAttention {
         self.latent_norm.backward(rt, grads, &latent, &d_latent, None)?;
         let d_compressed = concatenate(&[d_latent.unsqueeze(1)?, sizes.rotated_backward(&d.key.unsqueeze(1)?)?])?;
         let x = x()?;
-        let d_x = self.compress.backward(rt, grads, &x, &d_compressed.flatten_from(1)?, None)?;
-        let (Some((linear, norm)), Some(low_rank)) = (&self.narrowing, &low_rank_query) else {
+        let d_x = self.kv_down.backward(rt, grads, &x, &d_compressed.flatten_from(1)?, None)?;
+        let (Some((linear, norm)), Some(low_rank)) = (&self.query_down, &low_rank_query) else {
             return self.query.backward(rt, grads, &x, &d_query, Some(d_x));
         };
         let d_low_rank = self.query.backward(rt, grads, &norm.forward(rt, low_rank, None)?, &d_query, None)?;

@@ -9,23 +9,20 @@ use crate::layers::ulysses::Ulysses;
 use crate::params::Gradients;
 
 #[derive(Clone, Copy)]
-// RENAME: TokenLayout
-pub(crate) struct Layout<'a> {
+pub(crate) struct TokenLayout<'a> {
     pub ulysses: &'a Ulysses,
     /// Each of the model's RoPEs, at the tokens' positions.
     pub rotations: &'a [Rotation],
     /// The order of the tokens for recurrent layers, if the model has any.
     pub scan: Option<&'a Scan>,
-    pub outputs: &'a Outputs,
+    pub outputs: &'a ResponseRows,
     /// In the last block, the rows that predict a response token. The other rows are needed there only as context.
-    // RENAME: output_rows
-    pub wanted: Option<&'a Indices>,
+    pub output_rows: Option<&'a Indices>,
 }
 
 /// The response tokens of a packed batch that this rank computes, in order.
 #[derive(Default)]
-// RENAME: ResponseRows
-pub(crate) struct Outputs {
+pub(crate) struct ResponseRows {
     /// The sequence of each token.
     pub sequences: Vec<u32>,
     /// The row that predicts each token.
@@ -34,23 +31,20 @@ pub(crate) struct Outputs {
 
 /// What every layer's backward pass needs.
 #[derive(Clone, Copy)]
-// RENAME: BackwardContext
-pub(crate) struct Backward<'a> {
+pub(crate) struct BackwardContext<'a> {
     pub rt: Runtime<'a>,
-    // RENAME: grads
-    pub sums: &'a Gradients,
-    pub layout: Layout<'a>,
+    pub grads: &'a Gradients,
+    pub layout: TokenLayout<'a>,
 }
 
-impl<'a> Layout<'a> {
+impl<'a> TokenLayout<'a> {
     pub fn scan(self) -> Result<&'a Scan> {
         self.scan.context("a recurrent layer has no order for its tokens")
     }
 
     /// Selects the output rows of `x [tokens, _]`.
-    // RENAME: select_output_rows
-    pub fn select(self, rt: Runtime, x: &Tensor) -> Result<Tensor> {
-        match self.wanted {
+    pub fn select_output_rows(self, rt: Runtime, x: &Tensor) -> Result<Tensor> {
+        match self.output_rows {
             Some(rows) => Ok(rt.kernels.gather(x, rows)?),
             None => Ok(x.clone()),
         }
@@ -58,7 +52,7 @@ impl<'a> Layout<'a> {
 
     /// Expands `d [output rows, _]` to `[tokens, _]`, with zeros in the other rows.
     pub fn select_backward(self, rt: Runtime, d: Tensor, tokens: usize) -> Result<Tensor> {
-        let Some(rows) = self.wanted else { return Ok(d) };
+        let Some(rows) = self.output_rows else { return Ok(d) };
         let expanded = Tensor::zeros((tokens, d.dim(1)?), d.dtype(), d.device())?;
         rt.kernels.scatter_add(&expanded, rows, &d)?;
         Ok(expanded)

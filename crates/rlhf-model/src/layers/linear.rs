@@ -5,28 +5,27 @@ use candle_core::{DType, Tensor};
 use rlhf_kernels::Weight;
 
 use crate::layers::runtime::Runtime;
-use crate::params::{Gradients, Id};
+use crate::params::{Gradients, ParamId};
 
 #[derive(Clone)]
 pub(crate) struct Linear {
     /// `[outputs, inputs]`, or `[inputs, outputs]` if `inputs_first` is set, as in GPT-2's `Conv1D`.
-    pub weight: Id,
-    pub bias: Option<Id>,
+    pub weight: ParamId,
+    pub bias: Option<ParamId>,
     pub inputs_first: bool,
     pub adapter: Option<Adapter>,
     /// Whether this rank's inputs only duplicate another rank's, as when there are more tensor-parallel ranks than
     /// heads. The output is then multiplied by 0, so that the all-reduce counts it once.
-    // RENAME: is_redundant
-    pub is_spare: bool,
+    pub is_redundant: bool,
 }
 
 /// A LoRA adapter, which adds `scale × b × a` to the weight.
 #[derive(Clone, Copy)]
 pub(crate) struct Adapter {
     /// `[rank, inputs]`
-    pub a: Id,
+    pub a: ParamId,
     /// `[outputs, rank]`
-    pub b: Id,
+    pub b: ParamId,
     pub scale: f32,
 }
 
@@ -39,7 +38,7 @@ impl Linear {
 
     /// Returns the factor of the output: 0 on a redundant rank, and 1 otherwise.
     pub fn factor(&self) -> f32 {
-        if self.is_spare { 0.0 } else { 1.0 }
+        if self.is_redundant { 0.0 } else { 1.0 }
     }
 
     pub fn forward(&self, rt: Runtime, x: &Tensor) -> Result<Tensor> {

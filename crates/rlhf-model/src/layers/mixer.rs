@@ -2,15 +2,15 @@
 
 use anyhow::{Result, bail};
 use candle_core::Tensor;
-use rlhf_kernels::Cache;
+use rlhf_kernels::CacheKind;
 
-use crate::layers::attend::AttendSaved;
+use crate::layers::attend::CoreAttentionSaved;
 use crate::layers::attention::{Attention, AttentionSaved};
 use crate::layers::convolution::{ShortConvolution, ShortConvolutionSaved};
 use crate::layers::delta_net::{DeltaNet, DeltaNetSaved};
 use crate::layers::forward::Forward;
 use crate::layers::latent::{LatentAttention, LatentSaved};
-use crate::layers::layout::Backward;
+use crate::layers::layout::BackwardContext;
 use crate::layers::linear::Linear;
 
 pub(crate) enum Mixer {
@@ -29,7 +29,7 @@ pub(crate) enum MixerSaved<Attended> {
 
 impl Mixer {
     /// Maps `[tokens, hidden]` to `[output rows, hidden]`.
-    pub fn forward<F: Forward>(&self, pass: &mut F, x: Tensor) -> Result<(Tensor, MixerSaved<F::Attended>)> {
+    pub fn forward<F: Forward>(&self, pass: &mut F, x: Tensor) -> Result<(Tensor, MixerSaved<F::AttentionSaved>)> {
         match self {
             Self::Attention(layer) => layer.forward(pass, x).map(|(y, saved)| (y, MixerSaved::Attention(saved))),
             Self::Latent(layer) => layer.forward(pass, x).map(|(y, saved)| (y, MixerSaved::Latent(saved))),
@@ -40,9 +40,9 @@ impl Mixer {
 
     pub fn backward(
         &self,
-        back: Backward,
+        back: BackwardContext,
         x: impl FnOnce() -> Result<Tensor>,
-        saved: MixerSaved<AttendSaved>,
+        saved: MixerSaved<CoreAttentionSaved>,
         d: &Tensor,
     ) -> Result<Tensor> {
         match (self, saved) {
@@ -55,7 +55,7 @@ impl Mixer {
     }
 
     /// Returns what the layer caches for each sequence during decoding.
-    pub fn cache(&self) -> Cache {
+    pub fn cache(&self) -> CacheKind {
         match self {
             Self::Attention(layer) => layer.attend.cache(),
             Self::Latent(layer) => layer.attend.cache(),
@@ -70,8 +70,8 @@ impl Mixer {
             Self::DeltaNet(layer) => (&layer.projection, &layer.output),
             Self::Convolution(layer) => (&layer.projection, &layer.output),
             Self::Latent(layer) => {
-                let narrowing = layer.narrowing.iter().map(|(linear, _)| linear);
-                return narrowing.chain([&layer.query, &layer.compress, &layer.output]).collect();
+                let narrowing = layer.query_down.iter().map(|(linear, _)| linear);
+                return narrowing.chain([&layer.query, &layer.kv_down, &layer.output]).collect();
             }
         };
         projection.linears.iter().chain([output]).collect()

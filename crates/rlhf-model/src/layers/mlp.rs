@@ -5,7 +5,7 @@ use candle_core::Tensor;
 use rlhf_kernels::Activation;
 
 use crate::layers::forward::Forward;
-use crate::layers::layout::Backward;
+use crate::layers::layout::BackwardContext;
 use crate::layers::linear::Linear;
 use crate::layers::projection::Projection;
 
@@ -34,7 +34,7 @@ impl Mlp {
     /// Returns the gradient of the input. `x` recomputes the input, and is called as late as possible to save memory.
     pub fn backward(
         &self,
-        back: Backward,
+        back: BackwardContext,
         x: impl FnOnce() -> Result<Tensor>,
         saved: MlpSaved,
         d_y: &Tensor,
@@ -42,12 +42,12 @@ impl Mlp {
         let rt = back.rt;
         let MlpSaved(mut parts) = saved;
         let activated = rt.kernels.activate(self.activation, &parts[0], parts.get(1))?;
-        let d_gate = self.down.backward(rt, back.sums, &activated, d_y, None)?;
+        let d_gate = self.down.backward(rt, back.grads, &activated, d_y, None)?;
         drop(activated);
         // This overwrites `up` with its gradient, so that `parts` ends up with both gradients.
         rt.kernels.activate_backward(self.activation, &d_gate, &parts[0], parts.get(1))?;
         parts[0] = d_gate;
-        self.projection.backward(rt, back.sums, &x()?, &parts)
+        self.projection.backward(rt, back.grads, &x()?, &parts)
     }
 
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {

@@ -5,13 +5,13 @@ use candle_core::Tensor;
 use rlhf_kernels::{NormGradients, NormKind, NormWeights};
 
 use crate::layers::runtime::Runtime;
-use crate::params::{Gradients, Id};
+use crate::params::{Gradients, ParamId};
 
 pub(crate) struct Norm {
     pub kind: NormKind,
     pub epsilon: f32,
-    pub weight: Id,
-    pub bias: Option<Id>,
+    pub weight: ParamId,
+    pub bias: Option<ParamId>,
     /// Added to the weight to give the gain.
     pub offset: f32,
 }

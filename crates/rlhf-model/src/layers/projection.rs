@@ -6,7 +6,7 @@ use candle_core::Tensor;
 
 use crate::layers::linear::Linear;
 use crate::layers::runtime::Runtime;
-use crate::params::{Gradients, Id};
+use crate::params::{Gradients, ParamId};
 
 #[derive(Clone)]
 pub(crate) struct Projection {
@@ -54,7 +54,7 @@ impl Projection {
     }
 
     /// Returns the weights, if a decode step can multiply by all of them in one fused GEMM. That GEMM adds no biases.
-    pub fn fusable_weights(&self) -> Option<Vec<Id>> {
+    pub fn fusable_weights(&self) -> Option<Vec<ParamId>> {
         let is_plain = |linear: &Linear| linear.adapter.is_none() && !linear.inputs_first;
         if self.linears.len() < 2 || !self.linears.iter().all(is_plain) {
             return None;

@@ -5,17 +5,17 @@ use candle_core::Tensor;
 use rlhf_kernels::{Routes, Routing};
 
 use crate::layers::balance::add_balance_loss;
-use crate::layers::layout::Backward;
+use crate::layers::layout::BackwardContext;
 use crate::layers::linear::Linear;
 use crate::layers::runtime::Runtime;
-use crate::params::Id;
+use crate::params::ParamId;
 
 pub(crate) struct Router {
     pub linear: Linear,
     /// The routing rule, without its bias.
     pub routing: Routing,
     /// `[experts]`: the bias for selecting experts, which has no gradient.
-    pub bias: Option<Id>,
+    pub bias: Option<ParamId>,
     pub experts: usize,
     /// The index among the model's routers. A shared expert's gate selects nothing, and has no index.
     pub index: Option<usize>,
@@ -36,7 +36,7 @@ impl Router {
     /// Adds the gradient of `x` to `d_x` and returns that. `d_weights` is the gradient of the routing weights.
     pub(super) fn backward(
         &self,
-        back: Backward,
+        back: BackwardContext,
         x: &Tensor,
         saved: &RouterSaved,
         d_weights: &Tensor,
@@ -47,6 +47,6 @@ impl Router {
         if let Some(index) = self.index {
             add_balance_loss(back, index, self.routing.scoring, logits, routes, &d_logits)?;
         }
-        self.linear.backward(back.rt, back.sums, x, &d_logits, Some(d_x))
+        self.linear.backward(back.rt, back.grads, x, &d_logits, Some(d_x))
     }
 }

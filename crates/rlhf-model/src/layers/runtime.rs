@@ -7,7 +7,7 @@ use anyhow::Result;
 use candle_core::{DType, Tensor};
 use rlhf_kernels::{Activation, Kernels, Stack, Weight};
 
-use crate::params::{Id, Params};
+use crate::params::{ParamId, Params};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Runtime<'a> {
@@ -17,12 +17,12 @@ pub(crate) struct Runtime<'a> {
 }
 
 impl Runtime<'_> {
-    pub fn tensor(self, id: Id) -> Tensor {
+    pub fn tensor(self, id: ParamId) -> Tensor {
         self.params.tensor(id)
     }
 
     /// Returns a matrix parameter as the operand of a GEMM. Unlike [`tensor`](Self::tensor), it may be quantized.
-    pub fn weight(self, id: Id) -> Weight {
+    pub fn weight(self, id: ParamId) -> Weight {
         self.params.weight(id)
     }
 
@@ -52,9 +52,8 @@ impl Runtime<'_> {
     }
 
     /// All-reduces `x` in place over the tensor-parallel group.
-    // RENAME: all_reduce
-    pub fn sum_shares(self, x: &Tensor) -> Result<()> {
-        self.params.ranks.tensor.sum_in_place(x)
+    pub fn all_reduce(self, x: &Tensor) -> Result<()> {
+        self.params.ranks.tensor.all_reduce_in_place(x)
     }
 
     /// Returns `factor × x`, which is `x` itself, and no copy, if the factor is 1.
@@ -91,8 +90,7 @@ impl Flops {
     }
 
     /// Runs `work`, which recomputes activations, without counting its FLOPs as useful.
-    // RENAME: recomputing
-    pub(crate) fn repeat<T>(&self, work: impl FnOnce() -> T) -> T {
+    pub(crate) fn recomputing<T>(&self, work: impl FnOnce() -> T) -> T {
         let before = self.useful();
         let result = work();
         self.useful.store(before, Relaxed);

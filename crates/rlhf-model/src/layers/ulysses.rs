@@ -5,12 +5,12 @@
 
 use anyhow::Result;
 use candle_core::Tensor;
-use rlhf_dist::Group;
-use rlhf_kernels::{Attended, Heads, Indices, Kernels, Qkv, Segments};
+use rlhf_dist::ProcessGroup;
+use rlhf_kernels::{AttentionOutput, Heads, Indices, Kernels, Qkv, Segments};
 
 use crate::layers::runtime::Runtime;
 use crate::params::parts::kv_heads_of;
-use crate::params::{Gradients, Id};
+use crate::params::{Gradients, ParamId};
 
 pub(crate) struct Ulysses {
     /// The segments of the whole packed batch.
@@ -28,12 +28,12 @@ pub(crate) struct Ulysses {
 pub(crate) struct UlyssesSaved {
     heads: Heads,
     input: Qkv,
-    attended: Attended,
+    attended: AttentionOutput,
 }
 
 impl Ulysses {
     /// `all` has the heads of all ranks, and `tokens` is the number of tokens on each rank.
-    pub fn new(all: Heads, segments: Segments, group: Group, tokens: usize) -> Self {
+    pub fn new(all: Heads, segments: Segments, group: ProcessGroup, tokens: usize) -> Self {
         let ranks = group.size();
         let queries_per_key = all.query / all.key;
         let queries_on = |rank: usize| all.query * rank / ranks..all.query * (rank + 1) / ranks;
@@ -50,7 +50,13 @@ impl Ulysses {
     }
 
     /// Attends with one layer's heads and sinks. The output is `[local tokens, all query heads × size]`.
-    pub fn forward(&self, rt: Runtime, qkv: &Qkv, all: Heads, sinks: Option<Id>) -> Result<(Tensor, UlyssesSaved)> {
+    pub fn forward(
+        &self,
+        rt: Runtime,
+        qkv: &Qkv,
+        all: Heads,
+        sinks: Option<ParamId>,
+    ) -> Result<(Tensor, UlyssesSaved)> {
         let kernels = rt.kernels;
         let heads = Heads { query: self.heads.query, key: self.heads.key, ..all };
         let input = Qkv {
@@ -73,7 +79,7 @@ impl Ulysses {
         grads: &Gradients,
         saved: &UlyssesSaved,
         d_output: &Tensor,
-        sinks: Option<Id>,
+        sinks: Option<ParamId>,
     ) -> Result<Qkv> {
         let UlyssesSaved { heads, input, attended } = saved;
         let kernels = rt.kernels;
@@ -108,7 +114,7 @@ impl Ulysses {
 
 /// An all-to-all in which each row is one head of one token. The messages are padded to the same length.
 struct HeadExchange {
-    group: Group,
+    group: ProcessGroup,
     tokens: usize,
     /// For each row of the outgoing messages, its index in `[local tokens × all heads]`.
     sent: Indices,
@@ -120,7 +126,7 @@ struct HeadExchange {
 
 impl HeadExchange {
     /// `heads` lists the heads of each rank. A KV head may go to several ranks.
-    fn new(group: Group, heads: &[Vec<usize>], all_heads: usize, head_size: usize, tokens: usize) -> Self {
+    fn new(group: ProcessGroup, heads: &[Vec<usize>], all_heads: usize, head_size: usize, tokens: usize) -> Self {
         let local_heads = heads[group.rank()].len();
         let message_rows = tokens * heads.iter().map(Vec::len).max().unwrap_or(0);
         let mut sent = Vec::new();

@@ -1,7 +1,7 @@
 //! The MoE load statistics and the balancing loss, which backward passes accumulate.
 
 use anyhow::Result;
-use rlhf_dist::Group;
+use rlhf_dist::ProcessGroup;
 
 #[derive(Default)]
 pub(crate) struct Balance {
@@ -34,9 +34,9 @@ impl Balance {
     }
 
     /// Sums the statistics over all ranks, each of which must call it. Returns `None` if no router was counted.
-    pub fn total(&self, world: Group) -> Result<Option<ExpertLoad>> {
+    pub fn total(&self, world: ProcessGroup) -> Result<Option<ExpertLoad>> {
         let mut total = Self::default();
-        for (loss, load) in world.exchange((self.loss, self.load.clone()))? {
+        for (loss, load) in world.all_gather_object((self.loss, self.load.clone()))? {
             total.loss += loss;
             for (router, counts) in load.iter().enumerate() {
                 total.count(router, counts);

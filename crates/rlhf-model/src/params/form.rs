@@ -5,15 +5,13 @@ use anyhow::Result;
 use candle_core::Tensor;
 
 #[derive(Clone, Debug, PartialEq)]
-// RENAME: StoredForm
-pub(crate) enum Form {
+pub(crate) enum StoredForm {
     /// One tensor, with the parameter's name and shape.
     Plain,
     /// One tensor that is not learned, and is always stored in float32.
     Buffer,
     /// One tensor for each expert. The expert's index replaces `#` in the pattern.
-    // RENAME: PerExpert
-    Each {
+    PerExpert {
         pattern: String,
         experts: usize,
     },
@@ -25,15 +23,14 @@ pub(crate) enum Form {
 pub(crate) struct Stacked {
     pub name: String,
     pub experts: usize,
-    pub part: Part,
+    pub part: StackedPart,
     /// Whether the last two axes are swapped.
     pub inputs_first: bool,
 }
 
 /// Which outputs of a stored tensor belong to a parameter. Some families fuse `gate` and `up` into one tensor.
 #[derive(Clone, Copy, Debug, PartialEq)]
-// RENAME: StackedPart
-pub(crate) enum Part {
+pub(crate) enum StackedPart {
     All,
     /// The first half (0) or the second (1).
     Half(usize),
@@ -41,18 +38,18 @@ pub(crate) enum Part {
     EverySecond(usize),
 }
 
-impl Form {
+impl StoredForm {
     /// Returns the names and shapes of the stored tensors for a parameter with this name and shape. Their elements,
     /// concatenated, are the parameter's, except that a stacked tensor must be [rearranged](Stacked::take) first.
     pub fn tensors(&self, name: &str, shape: &[usize]) -> Vec<(String, Vec<usize>)> {
         match self {
             Self::Plain | Self::Buffer => vec![(name.into(), shape.into())],
-            Self::Each { pattern, experts } => {
+            Self::PerExpert { pattern, experts } => {
                 let expert_shape = [&[shape[0] / experts], &shape[1..]].concat();
                 (0..*experts).map(|expert| (pattern.replace('#', &expert.to_string()), expert_shape.clone())).collect()
             }
             Self::Stacked(Stacked { name, experts, part, inputs_first }) => {
-                let outputs = shape[0] / experts * if *part == Part::All { 1 } else { 2 };
+                let outputs = shape[0] / experts * if *part == StackedPart::All { 1 } else { 2 };
                 let mut stored_shape = [&[*experts, outputs], &shape[1..]].concat();
                 if *inputs_first {
                     stored_shape[1..].reverse();
@@ -69,9 +66,9 @@ impl Stacked {
         let whole = if self.inputs_first { stored.t()? } else { stored.clone() };
         let outputs = shape[0] / self.experts;
         let parameter = match self.part {
-            Part::All => whole,
-            Part::Half(half) => whole.narrow(1, half * outputs, outputs)?,
-            Part::EverySecond(first) => whole.reshape((self.experts, outputs, 2, ()))?.narrow(2, first, 1)?,
+            StackedPart::All => whole,
+            StackedPart::Half(half) => whole.narrow(1, half * outputs, outputs)?,
+            StackedPart::EverySecond(first) => whole.reshape((self.experts, outputs, 2, ()))?.narrow(2, first, 1)?,
         };
         Ok(parameter.force_contiguous()?.reshape(shape)?)
     }
@@ -80,7 +77,7 @@ impl Stacked {
     pub fn join(&self, parts: &[Tensor]) -> Result<Tensor> {
         let by_output = |part: &Tensor| part.reshape((self.experts, part.dim(0)? / self.experts, ()));
         let parts = parts.iter().map(by_output).collect::<Result<Vec<_>, _>>()?;
-        let axis = if let Part::EverySecond(_) = self.part { 2 } else { 1 };
+        let axis = if let StackedPart::EverySecond(_) = self.part { 2 } else { 1 };
         let whole = Tensor::cat(&parts, axis)?;
         let whole = whole.reshape((self.experts, (), parts[0].dim(2)?))?;
         Ok(if self.inputs_first { whole.t()? } else { whole }.contiguous()?)

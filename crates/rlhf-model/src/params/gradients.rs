@@ -11,12 +11,12 @@ use std::collections::VecDeque;
 use anyhow::Result;
 use candle_core::{DType, Tensor};
 use rlhf_core::Sharded;
-use rlhf_dist::{Group, Transfer};
+use rlhf_dist::{PendingCollective, ProcessGroup};
 use rlhf_kernels::Kernels;
 
 use crate::params::balance::Balance;
 use crate::params::shard::Sharding;
-use crate::params::{Hold, Id, Parameter, Params, Place};
+use crate::params::{Hold, ParamId, ParamLayout, Parameter, Params};
 
 /// The backward pass waits when more than this many buckets are being reduced.
 const MAX_IN_FLIGHT: usize = 2;
@@ -29,12 +29,12 @@ pub struct Gradients {
     /// If the optimizer is sharded, the unsharded local gradients that have not been reduced yet.
     unreduced: RefCell<Vec<Option<Tensor>>>,
     /// The reductions that have started, each with the parameters in its bucket.
-    in_flight: RefCell<VecDeque<(Vec<usize>, Transfer)>>,
+    in_flight: RefCell<VecDeque<(Vec<usize>, PendingCollective)>>,
     pub(super) is_last_micro_batch: Cell<bool>,
     pub(crate) balance: RefCell<Balance>,
     /// The views that this rank adds to the gradient norm. Over all ranks, they cover each element once.
     counted: Vec<Tensor>,
-    world: Group,
+    world: ProcessGroup,
 }
 
 impl Gradients {
@@ -63,7 +63,8 @@ impl Gradients {
         };
         for index in trainable(params, 0..count) {
             // If whole gradients are kept, their shards are allocated only at the reduction, and reuse that memory.
-            let is_deferred = params.hold != Hold::Nothing && params.places[index].sharding.divides(Sharded::Optimizer);
+            let is_deferred =
+                params.hold != Hold::Nothing && params.places[index].sharding.is_sharded(Sharded::Optimizer);
             if !is_deferred {
                 gradients.sum(params, index)?;
             }
@@ -76,7 +77,7 @@ impl Gradients {
         if let Some(sum) = self.sums[index].get() {
             return Ok(sum);
         }
-        let zeros = params.kernels.zeros(&params.places[index].held_shape(Sharded::Optimizer).into(), DType::F32)?;
+        let zeros = params.kernels.zeros(&params.places[index].local_shape(Sharded::Optimizer).into(), DType::F32)?;
         Ok(self.sums[index].get_or_init(|| zeros))
     }
 
@@ -90,12 +91,12 @@ impl Gradients {
         let squares =
             if self.counted.is_empty() { Vec::new() } else { kernels.sum_squares(&Vec::from_iter(&self.counted))? };
         let local: f64 = squares.into_iter().sum();
-        let total: f64 = self.world.exchange(local)?.into_iter().sum();
+        let total: f64 = self.world.all_gather_object(local)?.into_iter().sum();
         Ok(total.sqrt())
     }
 
     /// Returns the tensor that a backward pass adds a parameter's gradient to, or `None` if the parameter is frozen.
-    pub(crate) fn get(&self, Id(index): Id) -> Option<Tensor> {
+    pub(crate) fn get(&self, ParamId(index): ParamId) -> Option<Tensor> {
         self.unreduced.borrow()[index].as_ref().or(self.sums[index].get()).cloned()
     }
 
@@ -103,8 +104,8 @@ impl Gradients {
     pub(super) fn begin_unit(&self, params: &Params, unit: usize) -> Result<()> {
         let mut unreduced = self.unreduced.borrow_mut();
         for index in trainable(params, params.units[unit].iter().copied()) {
-            let Place { shape, sharding, .. } = &params.places[index];
-            if sharding.divides(Sharded::Optimizer) && unreduced[index].is_none() {
+            let ParamLayout { shape, sharding, .. } = &params.places[index];
+            if sharding.is_sharded(Sharded::Optimizer) && unreduced[index].is_none() {
                 unreduced[index] = Some(params.kernels.zeros(&shape[..].into(), DType::F32)?);
             }
         }
@@ -113,8 +114,9 @@ impl Gradients {
 
     /// Starts to reduce a unit's gradients, if that is due, after the backward pass has left it.
     pub(super) fn end_unit(&self, params: &Params, unit: usize) -> Result<()> {
-        for (expert_parallel, sharding) in [(true, params.ranks.of_experts), (false, params.ranks.dense)] {
-            let every_micro_batch = sharding.divides(Sharded::Gradients) && params.hold == Hold::Nothing;
+        for (expert_parallel, sharding) in [(true, params.ranks.expert_sharding), (false, params.ranks.dense_sharding)]
+        {
+            let every_micro_batch = sharding.is_sharded(Sharded::Gradients) && params.hold == Hold::Nothing;
             let members: Vec<usize> = trainable(params, params.units[unit].iter().copied())
                 .filter(|&index| params.places[index].split.experts.is_some() == expert_parallel)
                 .collect();

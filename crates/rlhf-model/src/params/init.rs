@@ -9,14 +9,13 @@ use rlhf_core::Sharded;
 use rlhf_kernels::{Kernels, Weight, quantize};
 
 use crate::hardware::Hardware;
-use crate::params::form::Form;
+use crate::params::form::StoredForm;
 use crate::params::working::WorkingCopies;
-use crate::params::{Hold, Parameter, Params, Place, Split};
+use crate::params::{Hold, ParamLayout, Parameter, Params, Split};
 use crate::ranks::Ranks;
 
 /// The declaration of a parameter, before it has a value.
-// RENAME: ParamSpec
-pub(crate) struct Spec {
+pub(crate) struct ParamSpec {
     pub name: String,
     /// Another name that a checkpoint may store it under.
     pub alias: Option<&'static str>,
@@ -24,14 +23,13 @@ pub(crate) struct Spec {
     pub shape: Vec<usize>,
     pub split: Split,
     /// The forms that a checkpoint may store it in. Export writes the first.
-    pub forms: Vec<Form>,
+    pub forms: Vec<StoredForm>,
     pub init: Init,
     pub trainable: bool,
     /// The block that it belongs to, or the number of blocks if it is outside them.
     pub unit: usize,
     /// Whether it must not be quantized, because rounding would change a discrete choice, as in a router.
-    // RENAME: is_precision_sensitive
-    pub is_delicate: bool,
+    pub is_precision_sensitive: bool,
     pub is_int8: bool,
 }
 
@@ -58,11 +56,11 @@ impl Params {
     /// Loads or initialises each parameter. `stored` reads this rank's part of one from the checkpoint. A frozen
     /// parameter that `share` also has is shared with it, and not loaded again.
     pub fn new(
-        specs: Vec<Spec>,
+        specs: Vec<ParamSpec>,
         placement: Placement,
         share: Option<&Self>,
         rng: &mut impl Rng,
-        mut stored: impl FnMut(&Spec, &Place) -> Result<Option<Tensor>>,
+        mut stored: impl FnMut(&ParamSpec, &ParamLayout) -> Result<Option<Tensor>>,
     ) -> Result<Self> {
         let Placement { kernels, ranks, offload } = &placement;
         let hardware = Hardware::of(&**kernels);
@@ -72,11 +70,11 @@ impl Params {
         let mut places = Vec::new();
         let mut quantized = Vec::new();
         for spec in specs {
-            let place = Place::new(spec.shape.clone(), spec.split.clone(), ranks);
+            let place = ParamLayout::new(spec.shape.clone(), spec.split.clone(), ranks);
             let weight = match share.and_then(|other| other.shareable(&spec)) {
                 Some(shared) => shared,
                 None => match spec.initial_value(&place, hardware, rng, &mut stored)? {
-                    Weight::Dense(tensor) if *offload => kernels.park(&tensor)?.into(),
+                    Weight::Dense(tensor) if *offload => kernels.offload(&tensor)?.into(),
                     Weight::Dense(tensor) => kernels.fetch(&tensor)?.into(),
                     // Only the CPU kernels read int8, so it stays on the host.
                     int8 @ Weight::Int8(_) => int8,
@@ -91,7 +89,7 @@ impl Params {
     }
 
     /// Returns this model's parameter of the same name as `spec`, if both are frozen.
-    fn shareable(&self, spec: &Spec) -> Option<Weight> {
+    fn shareable(&self, spec: &ParamSpec) -> Option<Weight> {
         if spec.trainable {
             return None;
         }
@@ -101,7 +99,7 @@ impl Params {
 
     fn from_parts(
         all: Vec<Parameter>,
-        places: Vec<Place>,
+        places: Vec<ParamLayout>,
         quantized: Vec<Option<Weight>>,
         units: Vec<Vec<usize>>,
         placement: Placement,
@@ -112,7 +110,7 @@ impl Params {
             places,
             quantized,
             units,
-            joinable: Vec::new(),
+            fusable: Vec::new(),
             kernels: placement.kernels,
             ranks: placement.ranks,
             offload: placement.offload,
@@ -123,14 +121,20 @@ impl Params {
 
     /// Returns the parameters of a replica that samples with the values in `all`. Quantized weights are frozen, so the
     /// replica shares them.
-    pub fn replica(&self, all: Vec<Parameter>, places: Vec<Place>, kernels: Arc<dyn Kernels>, ranks: Ranks) -> Self {
+    pub fn replica(
+        &self,
+        all: Vec<Parameter>,
+        places: Vec<ParamLayout>,
+        kernels: Arc<dyn Kernels>,
+        ranks: Ranks,
+    ) -> Self {
         let placement = Placement { kernels, ranks, offload: false };
         let replica = Self::from_parts(all, places, self.quantized.clone(), self.units.clone(), placement);
         Self { hold: self.hold, is_replica: true, ..replica }
     }
 }
 
-impl Spec {
+impl ParamSpec {
     /// Returns the number of elements in this rank's partition.
     pub fn elements(&self) -> usize {
         self.split.shape(&self.shape).iter().product()
@@ -138,23 +142,22 @@ impl Spec {
 
     /// Whether `model.int8` quantizes it, in a model with `layers` blocks. The embedding and the head are excluded,
     /// because they are a small part of the weights and suffer most from rounding.
-    // RENAME: can_be_int8
-    pub fn suits_int8(&self, layers: usize) -> bool {
-        !self.trainable && self.shape.len() == 2 && self.unit < layers && !self.is_delicate
+    pub fn can_be_int8(&self, layers: usize) -> bool {
+        !self.trainable && self.shape.len() == 2 && self.unit < layers && !self.is_precision_sensitive
     }
 
     /// Returns this rank's part of the initial value, on the host.
     fn initial_value(
         &self,
-        place: &Place,
+        place: &ParamLayout,
         hardware: Hardware,
         rng: &mut impl Rng,
-        stored: impl FnOnce(&Self, &Place) -> Result<Option<Tensor>>,
+        stored: impl FnOnce(&Self, &ParamLayout) -> Result<Option<Tensor>>,
     ) -> Result<Weight> {
-        let zeros = || Tensor::zeros(place.held_shape(Sharded::Parameters), DType::F32, &Device::Cpu);
+        let zeros = || Tensor::zeros(place.local_shape(Sharded::Parameters), DType::F32, &Device::Cpu);
         let dense = match self.init {
             Init::Zeros => zeros()?,
-            Init::Uniform => place.part(Sharded::Parameters, uniform(&self.shape, rng)?)?,
+            Init::Uniform => place.local_part(Sharded::Parameters, uniform(&self.shape, rng)?)?,
             Init::Stored | Init::StoredOrZeros => match stored(self, place)? {
                 Some(tensor) if self.trainable || self.shape.len() != 2 => tensor.to_dtype(DType::F32)?,
                 Some(matrix) if self.is_int8 => return Ok(quantize(&matrix)?),

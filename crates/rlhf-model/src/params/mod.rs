@@ -1,5 +1,5 @@
 //! A model's parameters, and where they are stored: in which precision, on which device and on which rank. They have
-//! transformers' names and layouts, except for the [experts](form). Layers refer to them by [`Id`].
+//! transformers' names and layouts, except for the [experts](form). Layers refer to them by [`ParamId`].
 //!
 //! A rank's *partition* of a parameter is what tensor and expert parallelism leave it. FSDP and ZeRO then cut that
 //! partition into *shards*.
@@ -23,9 +23,9 @@ use rlhf_kernels::{Kernels, Weight};
 
 pub use self::balance::ExpertLoad;
 pub use self::gradients::Gradients;
-pub(crate) use self::init::{Init, Placement, Spec};
-pub(crate) use self::parts::Parts;
-pub(crate) use self::place::{Place, Split};
+pub(crate) use self::init::{Init, ParamSpec, Placement};
+pub(crate) use self::parts::AxisPartition;
+pub(crate) use self::place::{ParamLayout, Split};
 pub(crate) use self::walk::Activity;
 pub use self::walk::Hold;
 use self::working::WorkingCopies;
@@ -33,8 +33,7 @@ use crate::ranks::Ranks;
 
 /// An index into a model's parameters. Tied weights use one index twice.
 #[derive(Clone, Copy, Debug, PartialEq)]
-// RENAME: ParamId
-pub(crate) struct Id(pub usize);
+pub(crate) struct ParamId(pub usize);
 
 #[derive(Clone, Debug)]
 pub struct Parameter {
@@ -51,15 +50,14 @@ pub struct Parameter {
 pub(crate) struct Params {
     pub all: Vec<Parameter>,
     /// How each parameter is divided among the ranks.
-    pub places: Vec<Place>,
+    pub places: Vec<ParamLayout>,
     /// For each parameter, its values and scales if it is quantized.
     quantized: Vec<Option<Weight>>,
     /// The parameters of each *unit*, which are gathered and reduced together, as in FSDP. Each block is a unit, and
     /// the last unit has everything outside the blocks.
     pub units: Vec<Vec<usize>>,
     /// For each block, the groups of matrices that a decode step can multiply in one fused GEMM.
-    // RENAME: fusable
-    pub joinable: Vec<Vec<Vec<Id>>>,
+    pub fusable: Vec<Vec<Vec<ParamId>>>,
     pub kernels: Arc<dyn Kernels>,
     pub ranks: Ranks,
     /// Whether the weights are kept in host memory while the model is not in use.
@@ -80,31 +78,29 @@ impl Params {
         self.all.iter().filter(|parameter| parameter.trainable)
     }
 
-    pub fn trainable_places(&self) -> impl Iterator<Item = (&Parameter, &Place)> {
+    pub fn trainable_places(&self) -> impl Iterator<Item = (&Parameter, &ParamLayout)> {
         self.all.iter().zip(&self.places).filter(|(parameter, _)| parameter.trainable)
     }
 
     /// Whether `what` is sharded among data-parallel ranks.
-    // RENAME: is_sharded
-    pub fn divides(&self, what: Sharded) -> bool {
-        self.ranks.dense.divides(what)
+    pub fn is_sharded(&self, what: Sharded) -> bool {
+        self.ranks.dense_sharding.is_sharded(what)
     }
 
     /// Returns one parameter's full tensor on the host, after gathering or dequantizing it.
-    // RENAME: full_tensor
-    pub fn whole(&self, Id(index): Id) -> Result<Tensor> {
+    pub fn full_tensor(&self, ParamId(index): ParamId) -> Result<Tensor> {
         match &self.quantized[index] {
             Some(weight) => Ok(weight.to_dense()?),
             None => self.places[index].gather(&self.all[index].value),
         }
     }
 
-    pub fn is_quantized(&self, Id(index): Id) -> bool {
+    pub fn is_quantized(&self, ParamId(index): ParamId) -> bool {
         self.quantized[index].is_some()
     }
 
     /// Returns a matrix as the operand of a GEMM, under the same conditions as [`tensor`](Self::tensor).
-    pub fn weight(&self, id: Id) -> Weight {
+    pub fn weight(&self, id: ParamId) -> Weight {
         match &self.quantized[id.0] {
             Some(weight) => weight.clone(),
             None => Weight::Dense(self.tensor(id)),

@@ -5,13 +5,12 @@ use std::ops::Range;
 use anyhow::Result;
 use candle_core::Tensor;
 
-use crate::ranks::Share;
+use crate::ranks::GroupRank;
 
 /// The ranges of one axis that each rank holds. Several ranks may hold the same range, and one rank may hold a range
 /// twice, as happens to KV heads in GQA. The first holder *owns* it.
 #[derive(Clone, Debug)]
-// RENAME: AxisPartition
-pub(crate) struct Parts {
+pub(crate) struct AxisPartition {
     /// The length of the whole axis.
     pub length: usize,
     /// Each rank's ranges. Any two ranges are either equal or disjoint.
@@ -19,10 +18,10 @@ pub(crate) struct Parts {
     rank: usize,
 }
 
-impl Parts {
+impl AxisPartition {
     /// Divides the axis into nearly equal ranges, of which the first is the longest. A rank that would get an empty
     /// range gets a copy of the element before it.
-    pub fn even(length: usize, share: Share) -> Self {
+    pub fn even(length: usize, share: GroupRank) -> Self {
         let boundary = |rank: usize| (length * rank).div_ceil(share.ranks);
         let ranges_on = |rank: usize| {
             let end = boundary(rank + 1);
@@ -33,14 +32,12 @@ impl Parts {
     }
 
     /// Gives every rank the whole axis.
-    // RENAME: replicated
-    pub fn shared(length: usize, Share { rank, ranks }: Share) -> Self {
+    pub fn replicated(length: usize, GroupRank { rank, ranks }: GroupRank) -> Self {
         Self { length, by_rank: vec![Vec::from([0..length; 1]); ranks], rank }
     }
 
     /// Returns the partition of `count` KV heads that matches this partition of query heads.
-    // RENAME: kv_heads
-    pub fn keys(&self, count: usize) -> Self {
+    pub fn kv_heads(&self, count: usize) -> Self {
         let keys_on = |queries: &Vec<Range<usize>>| {
             kv_heads_of(queries[0].clone(), self.length / count).into_iter().map(|key| key..key + 1).collect()
         };
@@ -75,8 +72,7 @@ impl Parts {
     }
 
     /// Returns the length of this rank's partition.
-    // RENAME: local_length
-    pub fn own_length(&self) -> usize {
+    pub fn local_length(&self) -> usize {
         self.length_on(self.rank)
     }
 
@@ -85,8 +81,7 @@ impl Parts {
         self.start_on(self.rank)
     }
 
-    // RENAME: local_ranges
-    pub fn own(&self) -> &[Range<usize>] {
+    pub fn local_ranges(&self) -> &[Range<usize>] {
         &self.by_rank[self.rank]
     }
 
@@ -96,14 +91,12 @@ impl Parts {
     }
 
     /// Whether any range is held more than once.
-    // RENAME: has_overlap
-    pub fn overlap(&self) -> bool {
+    pub fn has_overlap(&self) -> bool {
         (0..self.ranks()).map(|rank| self.length_on(rank)).sum::<usize>() > self.length
     }
 
     /// Whether this rank holds only copies of ranges that other ranks own.
-    // RENAME: is_redundant
-    pub fn is_spare(&self) -> bool {
+    pub fn is_redundant(&self) -> bool {
         self.owned().is_empty()
     }
 
@@ -128,7 +121,7 @@ impl Parts {
     }
 
     fn owned_on(&self, rank: usize) -> Vec<(usize, Range<usize>)> {
-        let has_overlap = self.overlap();
+        let has_overlap = self.has_overlap();
         let mut owned = Vec::new();
         for (index, (offset, range)) in self.held_on(rank).into_iter().enumerate() {
             let mut earlier = self.by_rank[..rank].iter().flatten().chain(&self.by_rank[rank][..index]);

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_core::Sharded;
-use rlhf_dist::{Group, Transfer};
+use rlhf_dist::{PendingCollective, ProcessGroup};
 
 /// How the data-parallel ranks that have the same partition divide it.
 #[derive(Clone, Copy)]
@@ -11,21 +11,20 @@ pub(crate) struct Sharding {
     /// What is sharded, which is the ZeRO stage.
     pub sharded: Sharded,
     /// The ranks that together hold one copy of what is sharded.
-    pub shards: Group,
+    pub shards: ProcessGroup,
     /// The ranks that hold the same shard as this one.
-    pub replicas: Group,
+    pub replicas: ProcessGroup,
 }
 
 impl Default for Sharding {
     fn default() -> Self {
-        Self { sharded: Sharded::Nothing, shards: Group::default(), replicas: Group::default() }
+        Self { sharded: Sharded::Nothing, shards: ProcessGroup::default(), replicas: ProcessGroup::default() }
     }
 }
 
 impl Sharding {
     /// Whether tensors of the kind `what` are sharded.
-    // RENAME: is_sharded
-    pub fn divides(&self, what: Sharded) -> bool {
+    pub fn is_sharded(&self, what: Sharded) -> bool {
         self.shards.size() > 1 && self.sharded >= what
     }
 
@@ -34,9 +33,8 @@ impl Sharding {
     }
 
     /// Returns this rank's shard of `partition`, or all of it if tensors of the kind `what` are not sharded.
-    // RENAME: local_part
-    pub fn part(&self, what: Sharded, partition: Tensor) -> Result<Tensor> {
-        if !self.divides(what) {
+    pub fn local_part(&self, what: Sharded, partition: Tensor) -> Result<Tensor> {
+        if !self.is_sharded(what) {
             return Ok(partition);
         }
         let length = self.shard_length(partition.dims());
@@ -52,6 +50,6 @@ impl Sharding {
 }
 
 /// Waits for an all-gather of shards, and returns the partition without its padding.
-pub(crate) fn assemble(gathering: Transfer, shape: &[usize]) -> Result<Tensor> {
+pub(crate) fn assemble(gathering: PendingCollective, shape: &[usize]) -> Result<Tensor> {
     Ok(gathering.wait()?.narrow(0, 0, shape.iter().product())?.reshape(shape)?)
 }

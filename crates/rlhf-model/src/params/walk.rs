@@ -9,7 +9,7 @@ use rlhf_core::Sharded;
 use crate::params::Params;
 use crate::params::gradients::Gradients;
 use crate::params::working::UnitGuard;
-use crate::precedence::give_way;
+use crate::precedence::yield_to_sampler;
 
 /// What a rank keeps unsharded from one micro-batch to the next, to trade memory for communication. Each variant
 /// includes those before it.
@@ -33,8 +33,7 @@ pub(crate) enum Activity {
     /// collectives.
     Decoding(usize),
     /// A forward pass over a micro-batch.
-    // RENAME: Forward
-    Passing,
+    Forward,
 }
 
 impl Activity {
@@ -44,7 +43,7 @@ impl Activity {
             Self::Done => 0,
             Self::Waiting => 1,
             Self::Decoding(rows) => 2 + rows,
-            Self::Passing => usize::MAX,
+            Self::Forward => usize::MAX,
         }
     }
 
@@ -52,41 +51,38 @@ impl Activity {
         match code {
             0 => Self::Done,
             1 => Self::Waiting,
-            usize::MAX => Self::Passing,
+            usize::MAX => Self::Forward,
             _ => Self::Decoding(code - 2),
         }
     }
 }
 
 /// Runs a dummy micro-batch. It includes the backward pass if it is given gradients to add to.
-// RENAME: DummyPass
-pub(crate) type Idle<'a> = &'a dyn Fn(Option<&Gradients>) -> Result<()>;
+pub(crate) type DummyPass<'a> = &'a dyn Fn(Option<&Gradients>) -> Result<()>;
 
 impl Params {
     /// Runs `work`, and then runs dummy micro-batches until every other rank has finished too.
-    // RENAME: in_lockstep
-    pub fn together<T>(&self, work: impl FnOnce() -> Result<T>, dummy_pass: Idle) -> Result<T> {
+    pub fn in_lockstep<T>(&self, work: impl FnOnce() -> Result<T>, dummy_pass: DummyPass) -> Result<T> {
         let _held = self.hold_across_micro_batches()?;
         let result = work()?;
-        while self.keep_step(Activity::Done, dummy_pass)? != Activity::Done {}
+        while self.sync_activity(Activity::Done, dummy_pass)? != Activity::Done {}
         Ok(result)
     }
 
-    /// Tells the other ranks that a forward pass follows. Call it before each one within [`together`](Self::together).
+    /// Tells the other ranks that a forward pass follows. Call it before each one within [`together`](Self::in_lockstep).
     pub fn announce_pass(&self) -> Result<()> {
-        self.keep_step(Activity::Passing, &|_| Ok(()))?;
+        self.sync_activity(Activity::Forward, &|_| Ok(()))?;
         Ok(())
     }
 
     /// Returns the activity of the busiest rank that depends on this one. If that is a forward pass and this rank has
     /// none to run, it first runs a dummy one.
-    // RENAME: sync_activity
-    pub fn keep_step(&self, activity: Activity, dummy_pass: Idle) -> Result<Activity> {
+    pub fn sync_activity(&self, activity: Activity, dummy_pass: DummyPass) -> Result<Activity> {
         if !self.needs_lockstep(false) {
             return Ok(activity);
         }
-        let busiest = Activity::from_code(self.ranks.lockstep.max(activity.code())?);
-        if busiest == Activity::Passing && activity != Activity::Passing {
+        let busiest = Activity::from_code(self.ranks.lockstep.all_reduce_max(activity.code())?);
+        if busiest == Activity::Forward && activity != Activity::Forward {
             dummy_pass(None)?;
         }
         Ok(busiest)
@@ -97,12 +93,13 @@ impl Params {
         &self,
         micro_batches: usize,
         mut backward: impl FnMut(usize, &Gradients) -> Result<()>,
-        dummy_pass: Idle,
+        dummy_pass: DummyPass,
     ) -> Result<Gradients> {
         let mut grads = Gradients::for_ranks(self)?;
         let held = self.hold_across_micro_batches()?;
         grads.begin_unit(self, self.outer_unit())?;
-        let count = if self.needs_lockstep(true) { self.ranks.lockstep.max(micro_batches)? } else { micro_batches };
+        let count =
+            if self.needs_lockstep(true) { self.ranks.lockstep.all_reduce_max(micro_batches)? } else { micro_batches };
         // The last micro-batch starts the reduction, so there must be at least one.
         let count = count.max(1);
         for index in 0..count {
@@ -119,13 +116,12 @@ impl Params {
     }
 
     fn hold_across_micro_batches(&self) -> Result<Vec<UnitGuard<'_>>> {
-        let mut held = self.hold_blocks(self.hold == Hold::Weights && self.divides(Sharded::Parameters))?;
+        let mut held = self.hold_blocks(self.hold == Hold::Weights && self.is_sharded(Sharded::Parameters))?;
         held.push(self.hold(self.outer_unit(), None)?);
         Ok(held)
     }
 
-    // RENAME: has_expert_parallelism
-    pub fn spreads_experts(&self) -> bool {
+    pub fn has_expert_parallelism(&self) -> bool {
         self.places.iter().any(|place| place.split.experts.is_some())
     }
 
@@ -133,26 +129,25 @@ impl Params {
     /// replay it as one CUDA graph. The CPU uses an all-to-all instead, which keeps each token's result bit-identical
     /// to the trainer's.
     pub fn gathers_rows_for_experts(&self) -> bool {
-        self.kernels.gpu().is_some() && self.ranks.experts.size() > 1 && self.spreads_experts()
+        self.kernels.gpu().is_some() && self.ranks.experts.size() > 1 && self.has_expert_parallelism()
     }
 
     /// Whether a forward pass, or a forward and backward pass, has collectives with ranks that have other
     /// micro-batches.
     fn needs_lockstep(&self, with_backward: bool) -> bool {
-        let gathers = self.divides(Sharded::Parameters) && !self.holds_blocks();
-        let scatters = with_backward && self.divides(Sharded::Gradients) && self.hold == Hold::Nothing;
-        gathers || scatters || (self.ranks.experts.size() > 1 && self.spreads_experts())
+        let gathers = self.is_sharded(Sharded::Parameters) && !self.holds_blocks();
+        let scatters = with_backward && self.is_sharded(Sharded::Gradients) && self.hold == Hold::Nothing;
+        gathers || scatters || (self.ranks.experts.size() > 1 && self.has_expert_parallelism())
     }
 
     /// Visits each block while its weights are unsharded and on the device. With `grads`, it is a backward pass: the
     /// order is reversed, and each block's gradients are reduced after its visit.
-    // RENAME: for_each_block
-    pub fn walk(&self, grads: Option<&Gradients>, mut visit: impl FnMut(usize) -> Result<()>) -> Result<()> {
+    pub fn for_each_block(&self, grads: Option<&Gradients>, mut visit: impl FnMut(usize) -> Result<()>) -> Result<()> {
         let layers = self.outer_unit();
         let layer_at = |turn: usize| if grads.is_some() { layers - 1 - turn } else { turn };
         for turn in 0..layers {
             if !self.is_replica {
-                give_way();
+                yield_to_sampler();
             }
             let layer = layer_at(turn);
             let next = (turn + 1 < layers).then(|| layer_at(turn + 1));

@@ -10,12 +10,12 @@ use std::sync::{MutexGuard, PoisonError};
 use anyhow::Result;
 use candle_core::{DType, Tensor};
 use rlhf_core::Sharded;
-use rlhf_dist::Transfer;
-use rlhf_kernels::{Fetching, Weight};
+use rlhf_dist::PendingCollective;
+use rlhf_kernels::{PendingFetch, Weight};
 
 use crate::hardware::Hardware;
 use crate::params::shard::assemble;
-use crate::params::{Id, Params};
+use crate::params::{ParamId, Params};
 
 #[derive(Default)]
 pub(super) struct WorkingCopies {
@@ -30,9 +30,9 @@ pub(super) struct WorkingCopies {
     /// The number of live [`UnitGuard`]s of each unit.
     holds: Vec<usize>,
     /// The unit that is expected next, and its copy from the host.
-    fetching: Option<(usize, Fetching)>,
+    fetching: Option<(usize, PendingFetch)>,
     /// The unit that is expected next, and its all-gathers.
-    prefetched: Option<(usize, Vec<Transfer>)>,
+    prefetched: Option<(usize, Vec<PendingCollective>)>,
 }
 
 impl WorkingCopies {
@@ -76,14 +76,13 @@ impl Params {
     }
 
     /// Returns a dense parameter as the kernels read it. If weights are sharded or offloaded, its unit must be held.
-    pub fn tensor(&self, Id(index): Id) -> Tensor {
+    pub fn tensor(&self, ParamId(index): ParamId) -> Tensor {
         let working = self.working();
         working.gathered[index].as_ref().or(working.copies[index].as_ref()).unwrap_or(&self.all[index].value).clone()
     }
 
     /// Marks the working copies of the trainable weights as stale, so that the next forward pass refreshes them.
-    // RENAME: invalidate_copies
-    pub fn outdate_copies(&mut self) {
+    pub fn invalidate_copies(&mut self) {
         let mut working = self.working();
         for (is_current, parameter) in working.is_current.iter_mut().zip(&self.all) {
             *is_current &= !parameter.trainable;
@@ -92,28 +91,28 @@ impl Params {
         working.prefetched = None;
     }
 
-    /// Returns the fused matrix of the [group](Self::joinable) that starts with this weight, if it has been fused.
-    pub fn fused_weight(&self, Id(first): Id) -> Option<Weight> {
+    /// Returns the fused matrix of the [group](Self::fusable) that starts with this weight, if it has been fused.
+    pub fn fused_weight(&self, ParamId(first): ParamId) -> Option<Weight> {
         self.working().fused.get(&first).cloned().map(Weight::Dense)
     }
 
     /// Returns the groups of a unit's matrices that are worth fusing. The CPU's float32 GEMM gains nothing from it, and
     /// shards are flat, so they cannot be fused.
-    fn groups_to_fuse(&self, unit: usize) -> &[Vec<Id>] {
-        if Hardware::of(&*self.kernels).reads_as_stored() || self.divides(Sharded::Parameters) {
+    fn groups_to_fuse(&self, unit: usize) -> &[Vec<ParamId>] {
+        if Hardware::of(&*self.kernels).reads_as_stored() || self.is_sharded(Sharded::Parameters) {
             return &[];
         }
-        self.joinable.get(unit).map_or(&[], Vec::as_slice)
+        self.fusable.get(unit).map_or(&[], Vec::as_slice)
     }
 
     /// Allocates the working copies of a group as the rows of one matrix.
-    fn allocate_fused(&self, working: &mut WorkingCopies, group: &[Id]) -> Result<()> {
-        let Id(first) = group[0];
-        let height = group.iter().map(|Id(index)| self.places[*index].shape[0]).sum::<usize>();
+    fn allocate_fused(&self, working: &mut WorkingCopies, group: &[ParamId]) -> Result<()> {
+        let ParamId(first) = group[0];
+        let height = group.iter().map(|ParamId(index)| self.places[*index].shape[0]).sum::<usize>();
         let matrix =
-            Tensor::zeros((height, self.places[first].shape[1]), self.working_type(first), self.kernels.device())?;
+            Tensor::zeros((height, self.places[first].shape[1]), self.working_dtype(first), self.kernels.device())?;
         let mut start = 0;
-        for &Id(index) in group {
+        for &ParamId(index) in group {
             working.copies[index] = Some(matrix.narrow(0, start, self.places[index].shape[0])?);
             start += self.places[index].shape[0];
         }
@@ -123,21 +122,20 @@ impl Params {
 
     /// Moves each group of frozen weights into one fused matrix. Frozen weights on the device are their own working
     /// copies, so the parameters themselves move.
-    // RENAME: fuse_frozen
-    pub fn join_frozen(&mut self) -> Result<()> {
+    pub fn fuse_frozen(&mut self) -> Result<()> {
         if self.offload {
             return Ok(());
         }
         for unit in 0..self.outer_unit() {
             let groups = self.groups_to_fuse(unit).to_vec();
             for group in groups {
-                let Id(first) = group[0];
+                let ParamId(first) = group[0];
                 if self.all[first].trainable {
                     continue;
                 }
                 self.allocate_fused(&mut self.working(), &group)?;
-                for Id(index) in group {
-                    let rows = self.tensor(Id(index));
+                for ParamId(index) in group {
+                    let rows = self.tensor(ParamId(index));
                     rows.slice_set(&self.all[index].value, 0, 0)?;
                     self.all[index].value = rows;
                 }
@@ -149,11 +147,10 @@ impl Params {
     /// Whether the kernels can read a parameter as it is stored, so that it needs no separate working copy.
     fn is_its_own_copy(&self, index: usize) -> bool {
         let value = &self.all[index].value;
-        value.dtype() == self.working_type(index) && value.device().same_device(self.kernels.device())
+        value.dtype() == self.working_dtype(index) && value.device().same_device(self.kernels.device())
     }
 
-    // RENAME: working_dtype
-    pub fn working_type(&self, index: usize) -> DType {
+    pub fn working_dtype(&self, index: usize) -> DType {
         let parameter = &self.all[index];
         if parameter.trainable && self.places[index].shape.len() == 2 {
             self.kernels.precision()
@@ -168,7 +165,7 @@ impl Params {
         let missing =
             (0..self.all.len()).filter(|&index| !self.is_its_own_copy(index) && working.copies[index].is_none());
         missing
-            .map(|index| (self.all[index].value.elem_count() * self.working_type(index).size_in_bytes()) as u64)
+            .map(|index| (self.all[index].value.elem_count() * self.working_dtype(index).size_in_bytes()) as u64)
             .sum()
     }
 
@@ -176,7 +173,7 @@ impl Params {
         self.units[unit].iter().copied().filter(|&index| !working.is_current[index]).collect()
     }
 
-    fn start_fetching(&self, working: &WorkingCopies, unit: usize) -> Result<Fetching> {
+    fn start_fetching(&self, working: &WorkingCopies, unit: usize) -> Result<PendingFetch> {
         let values: Vec<&Tensor> = self.stale(working, unit).into_iter().map(|index| &self.all[index].value).collect();
         self.kernels.start_fetching(&values)
     }
@@ -196,7 +193,7 @@ impl Params {
             working.fetching = Some((next, self.start_fetching(working, next)?));
         }
         for group in self.groups_to_fuse(unit) {
-            let Id(first) = group[0];
+            let ParamId(first) = group[0];
             if working.copies[first].is_none() && !self.is_its_own_copy(first) {
                 self.allocate_fused(working, group)?;
             }
@@ -205,8 +202,8 @@ impl Params {
             match &working.copies[index] {
                 Some(copy) if copy.id() == value.id() => {}
                 Some(copy) => self.kernels.copy(copy, &value)?,
-                None if value.dtype() == self.working_type(index) => working.copies[index] = Some(value),
-                None => working.copies[index] = Some(self.kernels.convert(&value, self.working_type(index))?),
+                None if value.dtype() == self.working_dtype(index) => working.copies[index] = Some(value),
+                None => working.copies[index] = Some(self.kernels.convert(&value, self.working_dtype(index))?),
             }
             working.is_current[index] = true;
         }
@@ -214,7 +211,12 @@ impl Params {
     }
 
     /// Refreshes a unit's shards, and starts an all-gather of each.
-    fn start_gathering(&self, working: &mut WorkingCopies, unit: usize, next: Option<usize>) -> Result<Vec<Transfer>> {
+    fn start_gathering(
+        &self,
+        working: &mut WorkingCopies,
+        unit: usize,
+        next: Option<usize>,
+    ) -> Result<Vec<PendingCollective>> {
         self.refresh(working, unit, next)?;
         let gather =
             |&index: &usize| Some(self.places[index].sharding.shards.all_gather(working.copies[index].as_ref()?));
@@ -238,7 +240,7 @@ impl Params {
     /// unit.
     pub fn hold(&self, unit: usize, next: Option<usize>) -> Result<UnitGuard<'_>> {
         let working = &mut *self.working();
-        if !self.divides(Sharded::Parameters) {
+        if !self.is_sharded(Sharded::Parameters) {
             self.refresh(working, unit, next)?;
         } else if working.holds[unit] == 0 {
             self.all_gather_unit(working, unit, next)?;

@@ -27,8 +27,7 @@ struct BufferKey {
     index: usize,
 }
 
-// RENAME: DecodeBuffers
-pub struct Buffers {
+pub struct DecodeBuffers {
     device: Device,
     max_rows: usize,
     /// Each buffer is flat, with room for `max_rows` rows. A smaller step uses the start of it.
@@ -46,13 +45,13 @@ pub struct Buffers {
 /// A third set, for results that are computed before the blocks and read by all of them.
 const PERSISTENT_SET: usize = 2;
 
-impl Buffers {
+impl DecodeBuffers {
     pub fn new(model: &Model, max_rows: usize) -> Result<Self> {
         let device = model.kernels().device().clone();
         let logits = Tensor::zeros((max_rows, model.config.vocabulary), DType::F32, &device)?;
         let routes = match model.decoder.routers().next() {
             Some(router) => {
-                Some(Tensor::zeros((model.config.routers, max_rows, router.routing.chosen), DType::U32, &device)?)
+                Some(Tensor::zeros((model.config.routers, max_rows, router.routing.top_k), DType::U32, &device)?)
             }
             None => None,
         };

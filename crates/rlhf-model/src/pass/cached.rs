@@ -5,9 +5,9 @@
 
 use anyhow::{Context, Result};
 use candle_core::Tensor;
-use rlhf_kernels::{Before, Cache, Indices, Kernels, Qkv, Scan};
+use rlhf_kernels::{CacheKind, Indices, Kernels, Predecessor, Qkv, Scan};
 
-use crate::pass::pack::Pack;
+use crate::pass::pack::PackedBatch;
 
 /// Where the keys and values of one token are cached.
 #[derive(Clone, Copy, Default)]
@@ -73,7 +73,7 @@ impl<'a> PrefillCache<'a> {
     pub fn new(
         kernels: &'a dyn Kernels,
         tables: &'a [[Tensor; 2]],
-        pack: &Pack,
+        pack: &PackedBatch,
         access: &CacheAccess,
         is_recurrent: bool,
     ) -> Result<(Self, Option<Scan>)> {
@@ -90,11 +90,11 @@ impl<'a> PrefillCache<'a> {
             let mut before = Vec::with_capacity(fresh_rows.len());
             for &row in &fresh_rows {
                 before.push(match predecessors[row] {
-                    Before::Row(parent) if sources[parent].is_fresh => Before::Row(index_among_fresh(parent)),
-                    Before::Row(_) => {
+                    Predecessor::Row(parent) if sources[parent].is_fresh => Predecessor::Row(index_among_fresh(parent)),
+                    Predecessor::Row(_) => {
                         let slot = sources[row].initial_state;
                         initial_states.push(slot.context("the cache has tokens, and not the state after them")?);
-                        Before::State(initial_states.len() - 1)
+                        Predecessor::State(initial_states.len() - 1)
                     }
                     other => other,
                 });
@@ -135,14 +135,17 @@ impl<'a> PrefillCache<'a> {
 
     /// Stores a layer's new keys and values, and expands the three tensors from `[fresh rows, _]` to `[all rows, _]`.
     /// The queries of the cached rows are zeros, and their results are dropped later.
-    pub fn update(&self, layer: usize, kind: Cache, fresh: Qkv) -> Result<Qkv> {
-        let transfers = if let Cache::Window(_) = kind { &self.window_pages } else { &self.pages };
+    pub fn update(&self, layer: usize, kind: CacheKind, fresh: Qkv) -> Result<Qkv> {
+        let transfers = if let CacheKind::Window(_) = kind { &self.window_pages } else { &self.pages };
         let [key_table, value_table] = &self.tables[layer];
         let query = self.expand(fresh.query)?;
         let key = self.update_table(key_table, transfers, fresh.key)?;
         // MLA caches one latent, which serves as both key and value.
-        let value =
-            if kind == Cache::Latent { key.clone() } else { self.update_table(value_table, transfers, fresh.value)? };
+        let value = if kind == CacheKind::Latent {
+            key.clone()
+        } else {
+            self.update_table(value_table, transfers, fresh.value)?
+        };
         Ok(Qkv { query, key, value })
     }
 
@@ -204,7 +207,7 @@ struct RowSource {
     initial_state: Option<u32>,
 }
 
-fn row_sources(pack: &Pack, reads: &[CacheReads]) -> Vec<RowSource> {
+fn row_sources(pack: &PackedBatch, reads: &[CacheReads]) -> Vec<RowSource> {
     let mut sources = vec![RowSource::default(); pack.token_count()];
     for (sequence, reads) in reads.iter().enumerate() {
         for (position, row) in pack.rows_of(sequence).enumerate() {
@@ -223,7 +226,7 @@ fn row_sources(pack: &Pack, reads: &[CacheReads]) -> Vec<RowSource> {
     sources
 }
 
-fn written_rows(pack: &Pack, writes: &[CacheWrite]) -> impl Iterator<Item = u32> {
+fn written_rows(pack: &PackedBatch, writes: &[CacheWrite]) -> impl Iterator<Item = u32> {
     writes.iter().flat_map(|write| pack.rows_of(write.sequence).skip(write.position).take(write.slots.len()))
 }
 

@@ -5,18 +5,20 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::{DType, Shape, Tensor};
-use rlhf_kernels::{Activation, CacheQkv, DeltaInput, Groups, NormWeights, Op, Qkv, Rotation, Routes, Stack};
+use rlhf_kernels::{Activation, CacheQkv, DeltaInput, ExpertGroups, NormWeights, Op, Qkv, Rotation, Routes, Stack};
 
-use crate::layers::{Adapter, Attend, Embedding, Forward, HeldExperts, Linear, Norm, Projection, Router, Runtime};
+use crate::layers::{
+    Adapter, CoreAttention, Embedding, Forward, Linear, LocalExperts, Norm, Projection, Router, Runtime,
+};
 use crate::model::Model;
-use crate::params::Parts;
-use crate::pass::buffers::Buffers;
-use crate::pass::head::logits_of_each;
+use crate::params::AxisPartition;
+use crate::pass::buffers::DecodeBuffers;
+use crate::pass::head::logits_by_rank;
 
 /// The [`Forward`] that emits an [`Op`] for each part of the forward pass.
 pub struct DecodeStep<'a> {
     model: &'a Model,
-    buffers: &'a mut Buffers,
+    buffers: &'a mut DecodeBuffers,
     rows: usize,
     sink: &'a mut dyn FnMut(Op) -> Result<()>,
     /// The FLOPs of the GEMMs that have been emitted.
@@ -40,7 +42,7 @@ impl<'a> DecodeStep<'a> {
     /// and is called while that operation's weights are unsharded.
     pub fn run(
         model: &'a Model,
-        buffers: &'a mut Buffers,
+        buffers: &'a mut DecodeBuffers,
         rows: usize,
         sink: &'a mut dyn FnMut(Op) -> Result<()>,
     ) -> Result<u64> {
@@ -68,9 +70,9 @@ impl<'a> DecodeStep<'a> {
         let message_length = rows * vocabulary.length_on(0);
         let message = self.buffer_in(message_length, DType::F32)?;
         let gathered = self.buffer_in(group.size() * message_length, DType::F32)?;
-        let local_logits = message.narrow(0, 0, rows * vocabulary.own_length())?.reshape((rows, ()))?;
+        let local_logits = message.narrow(0, 0, rows * vocabulary.local_length())?.reshape((rows, ()))?;
         self.linear_into(&decoder.head, features, &local_logits)?;
-        let parts = logits_of_each(vocabulary, &gathered, rows)?;
+        let parts = logits_by_rank(vocabulary, &gathered, rows)?;
         self.emit_collective(move || group.all_gather_into(&[[&message, &gathered]]))?;
         self.emit(Op::Concatenate { out: logits.unsqueeze(1)?, parts })
     }
@@ -118,9 +120,9 @@ impl<'a> DecodeStep<'a> {
     }
 
     /// Copies this rank's columns of `x` into a contiguous tensor.
-    fn local_columns(&mut self, x: &Tensor, partition: &Parts) -> Result<Tensor> {
+    fn local_columns(&mut self, x: &Tensor, partition: &AxisPartition) -> Result<Tensor> {
         let mut views = Vec::new();
-        for columns in partition.own() {
+        for columns in partition.local_ranges() {
             views.push(x.narrow(1, columns.start, columns.len())?.unsqueeze(1)?);
         }
         Ok(self.concatenate(&views)?.squeeze(1)?)
@@ -143,8 +145,8 @@ impl<'a> DecodeStep<'a> {
 }
 
 impl Forward for DecodeStep<'_> {
-    type Attended = ();
-    type Sorting = DecodeDispatch;
+    type AttentionSaved = ();
+    type Dispatch = DecodeDispatch;
 
     fn runtime(&self) -> Runtime<'_> {
         self.model.runtime()
@@ -154,8 +156,12 @@ impl Forward for DecodeStep<'_> {
         let Model { config, params, ropes, .. } = self.model;
         let table = params.tensor(embedding.tokens);
         let positions = embedding.positions.map(|table| params.tensor(table));
-        let x =
-            self.compute((self.rows, config.hidden), |x| Op::Embed { x, table, first: embedding.first, positions })?;
+        let x = self.compute((self.rows, config.hidden), |x| Op::Embed {
+            x,
+            table,
+            first: embedding.first_token,
+            positions,
+        })?;
         for rope in ropes.iter().cloned() {
             let shape = (self.rows, rope.frequencies.elem_count());
             let cos = self.buffer_in(shape, DType::F32)?;
@@ -167,12 +173,12 @@ impl Forward for DecodeStep<'_> {
         Ok(x)
     }
 
-    fn enter(&mut self, layer: usize) {
+    fn enter_block(&mut self, layer: usize) {
         self.layer = layer;
         self.buffers.begin(Some(layer));
     }
 
-    fn select(&self, x: &Tensor) -> Result<Tensor> {
+    fn select_output_rows(&self, x: &Tensor) -> Result<Tensor> {
         Ok(x.clone())
     }
 
@@ -204,10 +210,10 @@ impl Forward for DecodeStep<'_> {
         self.scale(&y, linear.factor())
     }
 
-    fn sum_shares(&mut self, x: &Tensor) -> Result<()> {
+    fn all_reduce(&mut self, x: &Tensor) -> Result<()> {
         let group = self.model.params.ranks.tensor;
         let x = x.clone();
-        if group.size() > 1 { self.emit_collective(move || group.sum_in_place(&x)) } else { Ok(()) }
+        if group.size() > 1 { self.emit_collective(move || group.all_reduce_in_place(&x)) } else { Ok(()) }
     }
 
     /// Uses one fused GEMM if the weights are adjacent in memory.
@@ -234,18 +240,24 @@ impl Forward for DecodeStep<'_> {
         self.compute((outer, middle, width), |out| Op::Concatenate { out, parts: parts.into() })
     }
 
-    fn attend(&mut self, attend: &Attend, mut projected: Qkv, mut biases: [Option<Tensor>; 3]) -> Result<(Tensor, ())> {
+    fn attend(
+        &mut self,
+        attend: &CoreAttention,
+        mut projected: Qkv,
+        mut biases: [Option<Tensor>; 3],
+    ) -> Result<(Tensor, ())> {
         let rt = self.model.runtime();
         let layer = self.layer;
         let mut head_norms = attend.norms.as_ref().map(|norms| norms.each_ref().map(|norm| norm.weights(rt)));
         // The fused kernel normalises one head at a time, so a norm across all heads needs its own operation.
-        let spans_heads =
-            |norms: &mut [NormWeights; 2]| norms[0].weight.elem_count() != attend.heads.size || attend.own.is_some();
+        let spans_heads = |norms: &mut [NormWeights; 2]| {
+            norms[0].weight.elem_count() != attend.heads.size || attend.local_columns.is_some()
+        };
         if let Some([query_norm, key_norm]) = head_norms.take_if(spans_heads) {
             projected.query = self.norm_across_heads(&projected.query, biases[0].take(), query_norm)?;
             projected.key = self.norm_across_heads(&projected.key, biases[1].take(), key_norm)?;
         }
-        if let Some([queries, keys]) = &attend.own {
+        if let Some([queries, keys]) = &attend.local_columns {
             projected.query = self.local_columns(&projected.query, queries)?;
             projected.key = self.local_columns(&projected.key, keys)?;
         }
@@ -271,7 +283,7 @@ impl Forward for DecodeStep<'_> {
 
     fn route(&mut self, router: &Router, x: &Tensor) -> Result<(Tensor, Routes)> {
         let logits = self.buffer_in((self.rows, router.experts), DType::F32)?;
-        let shape = (self.rows, router.routing.chosen);
+        let shape = (self.rows, router.routing.top_k);
         self.linear_into(&router.linear, x, &logits)?;
         // The routes of every router go to one tensor, which the host reads for route replay.
         let experts = match router.index.zip(self.buffers.routes.as_ref()) {
@@ -291,15 +303,15 @@ impl Forward for DecodeStep<'_> {
     fn dispatch(
         &mut self,
         router: &Router,
-        partition: Option<&Parts>,
+        partition: Option<&AxisPartition>,
         x: &Tensor,
         routes: &Routes,
     ) -> Result<(Tensor, DecodeDispatch)> {
         let (x, routes) =
             if partition.is_some() { self.all_gather_rows(x, routes)? } else { (x.clone(), routes.clone()) };
         let Routes { experts, weights } = routes;
-        let first_expert = partition.map_or(0, Parts::start);
-        let local_experts = partition.map_or(router.experts, Parts::own_length);
+        let first_expert = partition.map_or(0, AxisPartition::start);
+        let local_experts = partition.map_or(router.experts, AxisPartition::local_length);
         let places = self.buffer_in(experts.elem_count(), DType::U32)?;
         // A buffer's size must be a multiple of the rows, so this takes more than it uses.
         let starts = self.buffer_in((self.rows, local_experts + 1), DType::U32)?.get(0)?;
@@ -311,10 +323,10 @@ impl Forward for DecodeStep<'_> {
     }
 
     /// Only the CPU takes this path, since there the host can read the routes at no cost.
-    fn consult(
+    fn expert_parallel_forward(
         &mut self,
         _: &Router,
-        local_experts: HeldExperts,
+        local_experts: LocalExperts,
         x: &Tensor,
         routes: &Routes,
     ) -> Result<(Tensor, DecodeDispatch)> {
@@ -327,8 +339,9 @@ impl Forward for DecodeStep<'_> {
         let result = (out.clone(), DecodeDispatch { places: places.clone(), starts: None, gathered_weights: None });
         self.flops += local_experts.flops(pairs);
         self.emit_collective(move || {
-            let sorted = Groups::new(&chosen.flatten_all()?.to_vec1()?, chosen.dim(1)?, local_experts.experts.length);
-            let (outputs, _) = local_experts.consult(&*kernels, &x, &sorted)?;
+            let sorted =
+                ExpertGroups::new(&chosen.flatten_all()?.to_vec1()?, chosen.dim(1)?, local_experts.experts.length);
+            let (outputs, _) = local_experts.expert_parallel_forward(&*kernels, &x, &sorted)?;
             out.slice_set(&outputs, 0, 0)?;
             Ok(places.slice_set(sorted.places.tensor(kernels.device())?, 0, 0)?)
         })?;

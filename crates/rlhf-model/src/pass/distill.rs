@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::Model;
 use crate::params::Gradients;
-use crate::pass::pack::Pack;
+use crate::pass::pack::PackedBatch;
 use crate::pass::packed::PackedForward;
 use crate::pass::slice::PackSlice;
 use crate::pass::tape::Tape;
@@ -37,7 +37,7 @@ impl Model {
     /// Runs a teacher's forward pass up to its head.
     pub fn teacher_features(
         &self,
-        pack: &Pack,
+        pack: &PackedBatch,
         divergence: Divergence,
         temperature: f32,
     ) -> Result<TeacherFeatures<'_>> {
@@ -46,7 +46,7 @@ impl Model {
     }
 
     /// The student's divergence from the teacher at each response token.
-    pub fn divergences(&self, pack: &Pack, teacher_features: &TeacherFeatures) -> Result<Vec<TokenDivergence>> {
+    pub fn divergences(&self, pack: &PackedBatch, teacher_features: &TeacherFeatures) -> Result<Vec<TokenDivergence>> {
         let mut pass = PackedForward::new(self, pack, self.params.ranks.sequence)?;
         let features = pass.infer()?;
         let weights = vec![0.0; pass.slice.targets.len()];
@@ -57,7 +57,7 @@ impl Model {
     /// `weights`.
     pub fn distill(
         &self,
-        pack: &Pack,
+        pack: &PackedBatch,
         teacher_features: &TeacherFeatures,
         weights: &[f32],
         sums: &Gradients,
@@ -86,7 +86,7 @@ impl Model {
     ) -> Result<Vec<TokenDivergence>> {
         let &TeacherFeatures { teacher, divergence, temperature, .. } = teacher_features;
         let mut results = Vec::new();
-        for rows in self.chunks(slice.targets.len()) {
+        for rows in self.logit_chunks(slice.targets.len()) {
             let features = features.narrow(0, rows.start, rows.len())?;
             let logits = self.apply_head(&features)?;
             // The teacher's vocabulary may be padded to a larger size than the student's.

@@ -6,7 +6,7 @@ use candle_core::{DType, Tensor};
 use rlhf_kernels::concatenate;
 
 use crate::model::Model;
-use crate::params::{Gradients, Parts};
+use crate::params::{AxisPartition, Gradients};
 
 impl Model {
     /// Maps `[rows, hidden]` to `[rows, vocabulary or labels]`. The result is float32 at any precision, because
@@ -18,7 +18,7 @@ impl Model {
         let padding = rows * vocabulary.length_on(0) - local.elem_count();
         let padded = local.flatten_all()?.pad_with_zeros(0, 0, padding)?;
         let gathered = self.params.ranks.tensor.all_gather(&padded)?.wait()?;
-        Ok(concatenate(&logits_of_each(vocabulary, &gathered, rows)?)?.squeeze(1)?)
+        Ok(concatenate(&logits_by_rank(vocabulary, &gathered, rows)?)?.squeeze(1)?)
     }
 
     /// Backpropagates `d_output` through the head, and returns the gradient of `features`.
@@ -29,15 +29,14 @@ impl Model {
             return head.backward(rt, sums, features, &d_output, None);
         };
         let d_features = head.backward(rt, sums, features, &vocabulary.take(d_output, 1)?, None)?;
-        rt.sum_shares(&d_features)?;
+        rt.all_reduce(&d_features)?;
         Ok(d_features)
     }
 }
 
 /// Splits all-gathered logits into a view for each rank, `[rows, 1, the rank's vocabulary]`. In `gathered`, each rank's
 /// logits are padded to the length of the first rank's.
-// RENAME: logits_by_rank
-pub(super) fn logits_of_each(vocabulary: &Parts, gathered: &Tensor, rows: usize) -> Result<Vec<Tensor>> {
+pub(super) fn logits_by_rank(vocabulary: &AxisPartition, gathered: &Tensor, rows: usize) -> Result<Vec<Tensor>> {
     let padded_len = rows * vocabulary.length_on(0);
     let mut views = Vec::new();
     for rank in 0..vocabulary.ranks() {

@@ -4,8 +4,7 @@ use crate::pass::pack::{OUTPUTS_PER_ROW, Sequence};
 
 /// The limits on the size of one micro-batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-// RENAME: BatchLimits
-pub struct Limits {
+pub struct BatchLimits {
     /// The number of rows after prefix sharing. A longer sequence gets a micro-batch of its own.
     pub tokens: usize,
     pub sequences: usize,
@@ -14,13 +13,13 @@ pub struct Limits {
 
 /// Splits sequences into micro-batches, which are returned as lists of indices. Sequences with the same prompt stay
 /// together if the limits allow.
-pub fn micro_batches(sequences: &[Sequence], limits: Limits) -> Vec<Vec<usize>> {
+pub fn micro_batches(sequences: &[Sequence], limits: BatchLimits) -> Vec<Vec<usize>> {
     micro_batches_in_units(sequences, 1, limits)
 }
 
 /// Like [`micro_batches`], but every `unit_size` consecutive sequences, such as a preference pair, stay together and in
 /// order, even if they exceed the limits.
-pub fn micro_batches_in_units(sequences: &[Sequence], unit_size: usize, limits: Limits) -> Vec<Vec<usize>> {
+pub fn micro_batches_in_units(sequences: &[Sequence], unit_size: usize, limits: BatchLimits) -> Vec<Vec<usize>> {
     let first_of_unit = |index: usize| sequences[index - index % unit_size];
     let mut order: Vec<usize> = (0..sequences.len()).collect();
     order.sort_by_key(|&index| first_of_unit(index));
@@ -60,7 +59,7 @@ struct BatchSize {
 
 impl BatchSize {
     /// The size after appending the sequences at the indices `added`.
-    fn with(mut self, added: &[usize], sequences: &[Sequence], limits: Limits) -> Self {
+    fn with(mut self, added: &[usize], sequences: &[Sequence], limits: BatchLimits) -> Self {
         for &index in added {
             let input = sequences[index].input();
             let shared_len = match self.last {
@@ -75,7 +74,7 @@ impl BatchSize {
         self
     }
 
-    fn fits(self, limits: Limits) -> bool {
+    fn fits(self, limits: BatchLimits) -> bool {
         self.sequences <= limits.sequences && self.rows.max(self.outputs.div_ceil(OUTPUTS_PER_ROW)) <= limits.tokens
     }
 }

@@ -8,13 +8,13 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
-use rlhf_dist::Group;
+use rlhf_dist::ProcessGroup;
 use rlhf_kernels::{TokenGradient, TokenStats};
 
 use crate::hardware::Hardware;
 use crate::model::Model;
 use crate::params::Gradients;
-use crate::pass::pack::Pack;
+use crate::pass::pack::PackedBatch;
 use crate::pass::packed::PackedForward;
 use crate::pass::slice::PackSlice;
 use crate::pass::tape::Tape;
@@ -24,14 +24,14 @@ pub(crate) const KEPT_CHUNKS: usize = 4;
 
 impl Model {
     /// The log-probability and entropy of each response token at this temperature.
-    pub fn token_stats(&self, pack: &Pack, temperature: f32) -> Result<Vec<TokenStats>> {
+    pub fn token_stats(&self, pack: &PackedBatch, temperature: f32) -> Result<Vec<TokenStats>> {
         let mut pass = PackedForward::new(self, pack, self.params.ranks.sequence)?;
         let (stats, _) = self.chunked_token_stats(&pass.infer()?, &pass.slice, temperature, 0)?;
         pass.slice.gather_outputs(stats)
     }
 
     /// The value head's prediction for each response token.
-    pub fn values(&self, pack: &Pack) -> Result<Vec<f32>> {
+    pub fn values(&self, pack: &PackedBatch) -> Result<Vec<f32>> {
         let mut pass = PackedForward::new(self, pack, self.params.ranks.sequence)?;
         self.values_from_features(&pass.infer()?, &pass.slice)
     }
@@ -42,12 +42,12 @@ impl Model {
 
     /// The head's whole output, `[outputs, vocabulary or labels]`. It uses neither chunks nor sequence parallelism, so
     /// a language model should only be asked for a few outputs.
-    pub fn outputs(&self, pack: &Pack) -> Result<Tensor> {
-        self.apply_head(&PackedForward::new(self, pack, Group::default())?.infer()?)
+    pub fn outputs(&self, pack: &PackedBatch) -> Result<Tensor> {
+        self.apply_head(&PackedForward::new(self, pack, ProcessGroup::default())?.infer()?)
     }
 
     /// Like [`token_stats`](Self::token_stats), but saves the activations for a backward pass.
-    pub fn policy_pass(&self, pack: &Pack, temperature: f32) -> Result<PolicyPass<'_>> {
+    pub fn policy_pass(&self, pack: &PackedBatch, temperature: f32) -> Result<PolicyPass<'_>> {
         let tape = Tape::record(self, pack)?;
         let (local_stats, logits) =
             self.chunked_token_stats(&tape.features, &tape.pass.slice, temperature, KEPT_CHUNKS)?;
@@ -61,14 +61,13 @@ impl Model {
     }
 
     /// Like [`values`](Self::values), but saves the activations for a backward pass.
-    pub fn value_pass(&self, pack: &Pack) -> Result<ValuePass<'_>> {
+    pub fn value_pass(&self, pack: &PackedBatch) -> Result<ValuePass<'_>> {
         let tape = Tape::record(self, pack)?;
         Ok(ValuePass { values: self.values_from_features(&tape.features, &tape.pass.slice)?, tape })
     }
 
     /// Splits the outputs into equal ranges whose logits fit in one chunk.
-    // RENAME: logit_chunks
-    pub(super) fn chunks(&self, outputs: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    pub(super) fn logit_chunks(&self, outputs: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         let rows_per_chunk = (Hardware::of(self.kernels()).logit_chunk() / self.config.vocabulary).max(1);
         let count = outputs.div_ceil(rows_per_chunk);
         (0..count).map(move |index| outputs * index / count..outputs * (index + 1) / count)
@@ -84,7 +83,7 @@ impl Model {
     ) -> Result<(Vec<TokenStats>, Vec<Tensor>)> {
         let mut stats = Vec::new();
         let mut kept = Vec::new();
-        for rows in self.chunks(slice.targets.len()) {
+        for rows in self.logit_chunks(slice.targets.len()) {
             let logits = self.apply_head(&features.narrow(0, rows.start, rows.len())?)?;
             stats.extend(self.kernels().token_stats(&logits, &slice.targets[rows], temperature)?);
             if kept.len() < keep {
@@ -127,11 +126,11 @@ impl PolicyPass<'_> {
         };
 
         let mut d_features = Vec::new();
-        for rows in model.chunks(local_stats.len()) {
+        for rows in model.logit_chunks(local_stats.len()) {
             let features = tape.features.narrow(0, rows.start, rows.len())?;
             let logits = match kept.next() {
                 Some(logits) => logits,
-                None => model.flops.repeat(|| model.apply_head(&features))?,
+                None => model.flops.recomputing(|| model.apply_head(&features))?,
             };
             let gradients = Vec::from_iter(rows.map(token_gradient));
             let d_logits = model.kernels().token_stats_backward(logits, &gradients, temperature)?;

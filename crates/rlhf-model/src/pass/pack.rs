@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use rlhf_kernels::{Before, PAGE, Segment};
+use rlhf_kernels::{PAGE_SIZE, Predecessor, Segment};
 
 use crate::pass::routes::{RouteReplay, RouteTable};
 use crate::prefix::{PrefixHash, PrefixKey};
@@ -44,8 +44,7 @@ impl<'a> Sequence<'a> {
 /// The input of one forward pass. It has a *row* for each token that is computed, and an *output* for each response
 /// token. The outputs are in the order in which the sequences were given.
 #[derive(Debug, Default)]
-// RENAME: PackedBatch
-pub struct Pack {
+pub struct PackedBatch {
     /// The token id of each row, `[rows]`.
     pub(crate) tokens: Vec<u32>,
     /// The position of each row in its sequence, `[rows]`.
@@ -63,7 +62,7 @@ pub struct Pack {
     paths: Vec<Vec<Range<usize>>>,
 }
 
-impl Pack {
+impl PackedBatch {
     pub fn new(sequences: &[Sequence], share_prefixes: bool) -> Result<Self> {
         let is_complete = |sequence: &Sequence| !sequence.prompt.is_empty() && !sequence.response.is_empty();
         ensure!(!sequences.is_empty() && sequences.iter().all(is_complete), "cannot pack an empty prompt or response");
@@ -140,7 +139,7 @@ impl Pack {
     /// Those rows become short segments without context, so their attention costs almost nothing.
     pub(crate) fn keep_rows(&mut self, kept: &[usize]) {
         let is_kept = |row: usize| kept.binary_search(&row).is_ok();
-        let in_one_segment = |&a: &usize, &b: &usize| is_kept(a) == is_kept(b) && (is_kept(b) || b % PAGE > 0);
+        let in_one_segment = |&a: &usize, &b: &usize| is_kept(a) == is_kept(b) && (is_kept(b) || b % PAGE_SIZE > 0);
         for segment in std::mem::take(&mut self.segments) {
             let rows: Vec<usize> = segment.rows.clone().collect();
             for run in rows.chunk_by(in_one_segment) {
@@ -169,13 +168,12 @@ impl Pack {
     }
 
     /// The number of query-key pairs under causal attention without a sliding window.
-    // RENAME: attention_pairs
-    pub fn pairs(&self) -> u64 {
+    pub fn attention_pairs(&self) -> u64 {
         self.positions.iter().map(|&position| u64::from(position) + 1).sum()
     }
 
     /// The predecessor of each row in its sequence. Rows are numbered as before any call of [`Self::keep_rows`].
-    pub(crate) fn predecessors(&self) -> Vec<Before> {
+    pub(crate) fn predecessors(&self) -> Vec<Predecessor> {
         self.segments.iter().flat_map(Segment::predecessors).collect()
     }
 

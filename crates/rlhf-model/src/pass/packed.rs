@@ -2,16 +2,17 @@
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
-use rlhf_dist::Group;
-use rlhf_kernels::{Activation, DeltaInput, Groups, Indices, Qkv, Rotation, Routes, Scan, Stack};
+use rlhf_dist::ProcessGroup;
+use rlhf_kernels::{Activation, DeltaInput, ExpertGroups, Indices, Qkv, Rotation, Routes, Scan, Stack};
 
 use crate::layers::{
-    Attend, AttendSaved, Embedding, Forward, HeldExperts, Layout, Linear, Norm, Projection, Router, Runtime, Sorted,
+    CoreAttention, CoreAttentionSaved, Embedding, Forward, Linear, LocalExperts, Norm, PackedDispatch, Projection,
+    Router, Runtime, TokenLayout,
 };
 use crate::model::Model;
-use crate::params::Parts;
+use crate::params::AxisPartition;
 use crate::pass::cached::{CacheAccess, PrefillCache};
-use crate::pass::pack::Pack;
+use crate::pass::pack::PackedBatch;
 use crate::pass::routes::{RouteRecorder, RouteReplay};
 use crate::pass::slice::PackSlice;
 
@@ -35,9 +36,9 @@ pub(crate) struct PackedForward<'a> {
 
 impl<'a> PackedForward<'a> {
     /// `group` is the sequence-parallel group, whose ranks divide the rows.
-    pub fn new(model: &'a Model, pack: &Pack, group: Group) -> Result<Self> {
+    pub fn new(model: &'a Model, pack: &PackedBatch, group: ProcessGroup) -> Result<Self> {
         let mut pass = Self::for_slice(model, PackSlice::new(model.config.heads, pack, group))?;
-        pass.scan = model.config.recurs().then(|| Scan::new(pack.predecessors(), &[]));
+        pass.scan = model.config.is_recurrent().then(|| Scan::new(pack.predecessors(), &[]));
         pass.replay = pack.replay.clone();
         Ok(pass)
     }
@@ -45,12 +46,12 @@ impl<'a> PackedForward<'a> {
     /// A prefill, which reads and writes each layer's cache `tables`. It does not use sequence parallelism.
     pub fn prefill(
         model: &'a Model,
-        mut pack: Pack,
+        mut pack: PackedBatch,
         tables: &'a [[Tensor; 2]],
         access: &CacheAccess,
         mut recorder: Option<RouteRecorder<'a>>,
     ) -> Result<Self> {
-        let (cache, scan) = PrefillCache::new(model.kernels(), tables, &pack, access, model.config.recurs())?;
+        let (cache, scan) = PrefillCache::new(model.kernels(), tables, &pack, access, model.config.is_recurrent())?;
         if cache.has_cached_rows() {
             let fresh_rows = Vec::from_iter(cache.fresh_rows.iter().map(|&row| row as usize));
             pack.keep_rows(&fresh_rows);
@@ -58,7 +59,7 @@ impl<'a> PackedForward<'a> {
                 recorder.keep_rows(&fresh_rows);
             }
         }
-        let pass = Self::for_slice(model, PackSlice::new(model.config.heads, &pack, Group::default()))?;
+        let pass = Self::for_slice(model, PackSlice::new(model.config.heads, &pack, ProcessGroup::default()))?;
         Ok(Self { scan, cache: Some(cache), recorder, ..pass })
     }
 
@@ -76,10 +77,16 @@ impl<'a> PackedForward<'a> {
     }
 
     /// The layout of the rows in the current block. The last block finishes only the rows that predict an output.
-    pub fn layout(&self) -> Layout<'_> {
+    pub fn layout(&self) -> TokenLayout<'_> {
         let PackSlice { ulysses, predictors, balanced_outputs, .. } = &self.slice;
         let wanted = (self.layer + 1 == self.model.config.layers).then_some(predictors);
-        Layout { ulysses, rotations: &self.rotations, scan: self.scan.as_ref(), outputs: balanced_outputs, wanted }
+        TokenLayout {
+            ulysses,
+            rotations: &self.rotations,
+            scan: self.scan.as_ref(),
+            outputs: balanced_outputs,
+            output_rows: wanted,
+        }
     }
 
     /// Runs a recurrent kernel whose states have this `width`. In a prefill, they are loaded from and stored to the
@@ -100,9 +107,9 @@ impl<'a> PackedForward<'a> {
 
     /// Groups the rows by expert, and records the routes if that is wanted. The host sorts, so it waits for a GPU, but
     /// in return each expert's GEMM has its exact size.
-    fn group_by_expert(&mut self, router: &Router, routes: &Routes) -> Result<Groups> {
+    fn group_by_expert(&mut self, router: &Router, routes: &Routes) -> Result<ExpertGroups> {
         let experts = routes.experts.flatten_all()?.to_vec1::<u32>()?;
-        let top_k = router.routing.chosen;
+        let top_k = router.routing.top_k;
         if let Some(index) = router.index
             && let Some(mut recorder) = self.recorder.take()
         {
@@ -111,12 +118,12 @@ impl<'a> PackedForward<'a> {
             }
             self.recorder = Some(recorder);
         }
-        Ok(Groups::new(&experts, top_k, router.experts))
+        Ok(ExpertGroups::new(&experts, top_k, router.experts))
     }
 
     /// The rows of the packed batch that reach the current block's router on this rank.
     fn routed_rows(&self) -> Vec<usize> {
-        match self.layout().wanted {
+        match self.layout().output_rows {
             Some(rows) => rows.iter().map(|&row| self.slice.rows.start + row as usize).collect(),
             None => self.slice.rows.clone().collect(),
         }
@@ -124,8 +131,8 @@ impl<'a> PackedForward<'a> {
 }
 
 impl Forward for PackedForward<'_> {
-    type Attended = AttendSaved;
-    type Sorting = Sorted;
+    type AttentionSaved = CoreAttentionSaved;
+    type Dispatch = PackedDispatch;
 
     fn runtime(&self) -> Runtime<'_> {
         self.model.runtime()
@@ -135,12 +142,12 @@ impl Forward for PackedForward<'_> {
         embedding.forward(self.runtime(), &self.slice.tokens, &self.slice.positions)
     }
 
-    fn enter(&mut self, layer: usize) {
+    fn enter_block(&mut self, layer: usize) {
         self.layer = layer;
     }
 
-    fn select(&self, x: &Tensor) -> Result<Tensor> {
-        self.layout().select(self.runtime(), x)
+    fn select_output_rows(&self, x: &Tensor) -> Result<Tensor> {
+        self.layout().select_output_rows(self.runtime(), x)
     }
 
     fn norm(&mut self, norm: Option<&Norm>, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
@@ -159,8 +166,8 @@ impl Forward for PackedForward<'_> {
         Ok(self.model.kernels().add(x, y)?)
     }
 
-    fn sum_shares(&mut self, x: &Tensor) -> Result<()> {
-        self.runtime().sum_shares(x)
+    fn all_reduce(&mut self, x: &Tensor) -> Result<()> {
+        self.runtime().all_reduce(x)
     }
 
     fn linear(&mut self, linear: &Linear, x: &Tensor) -> Result<Tensor> {
@@ -179,7 +186,12 @@ impl Forward for PackedForward<'_> {
         Ok(rlhf_kernels::concatenate(parts)?)
     }
 
-    fn attend(&mut self, attend: &Attend, qkv: Qkv, biases: [Option<Tensor>; 3]) -> Result<(Tensor, AttendSaved)> {
+    fn attend(
+        &mut self,
+        attend: &CoreAttention,
+        qkv: Qkv,
+        biases: [Option<Tensor>; 3],
+    ) -> Result<(Tensor, CoreAttentionSaved)> {
         for (x, bias) in [&qkv.query, &qkv.key, &qkv.value].into_iter().zip(biases) {
             if let Some(bias) = bias {
                 self.add(x, &bias)?;
@@ -207,7 +219,7 @@ impl Forward for PackedForward<'_> {
 
     fn route(&mut self, router: &Router, x: &Tensor) -> Result<(Tensor, Routes)> {
         let rt = self.runtime();
-        let top_k = router.routing.chosen;
+        let top_k = router.routing.top_k;
         let mut replayed = None;
         if let Some(index) = router.index
             && let Some(replay) = &self.replay
@@ -223,20 +235,26 @@ impl Forward for PackedForward<'_> {
     fn dispatch(
         &mut self,
         router: &Router,
-        _: Option<&Parts>,
+        _: Option<&AxisPartition>,
         x: &Tensor,
         routes: &Routes,
-    ) -> Result<(Tensor, Sorted)> {
+    ) -> Result<(Tensor, PackedDispatch)> {
         let groups = self.group_by_expert(router, routes)?;
-        Ok((self.model.kernels().gather(x, &groups.tokens)?, Sorted { groups, served: None }))
+        Ok((self.model.kernels().gather(x, &groups.tokens)?, PackedDispatch { groups, expert_parallel: None }))
     }
 
-    fn consult(&mut self, router: &Router, held: HeldExperts, x: &Tensor, routes: &Routes) -> Result<(Tensor, Sorted)> {
+    fn expert_parallel_forward(
+        &mut self,
+        router: &Router,
+        held: LocalExperts,
+        x: &Tensor,
+        routes: &Routes,
+    ) -> Result<(Tensor, PackedDispatch)> {
         let groups = self.group_by_expert(router, routes)?;
         let rt = self.runtime();
-        let (results, served) = held.consult(rt.kernels, x, &groups)?;
+        let (results, served) = held.expert_parallel_forward(rt.kernels, x, &groups)?;
         rt.flops.add_linear(held.flops(served.input.dim(0)?));
-        Ok((results, Sorted { groups, served: Some(served) }))
+        Ok((results, PackedDispatch { groups, expert_parallel: Some(served) }))
     }
 
     fn matmul_groups(
@@ -244,11 +262,11 @@ impl Forward for PackedForward<'_> {
         a: &Tensor,
         b: Stack,
         bias: Option<Tensor>,
-        sorting: Option<&Sorted>,
+        sorting: Option<&PackedDispatch>,
     ) -> Result<Tensor> {
         let starts = match sorting {
             Some(sorted) => sorted.groups.starts.clone(),
-            None => Groups::equal(b.groups, a.dims()[0]),
+            None => ExpertGroups::equal(b.groups, a.dims()[0]),
         };
         let c = self.runtime().matmul_groups(None, a, &b, &starts)?;
         if let Some(bias) = bias {
@@ -257,7 +275,7 @@ impl Forward for PackedForward<'_> {
         Ok(c)
     }
 
-    fn combine(&mut self, x: &Tensor, weights: &Tensor, sorting: Option<&Sorted>) -> Result<Tensor> {
+    fn combine(&mut self, x: &Tensor, weights: &Tensor, sorting: Option<&PackedDispatch>) -> Result<Tensor> {
         let places = match sorting {
             Some(sorted) => &sorted.groups.places,
             None => &Indices::from_iter(0..x.dim(0)?),

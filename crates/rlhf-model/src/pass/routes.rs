@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use anyhow::Result;
-use rlhf_dist::Group;
+use rlhf_dist::ProcessGroup;
 use rlhf_kernels::UNROUTED;
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -37,9 +37,9 @@ fn serialize_sorted<S: Serializer>(table: &RouteTable, serializer: S) -> Result<
 
 impl SampledRoutes {
     /// Combines the routes of every rank of `group`, all of which must call this together.
-    pub fn all_gather(self, group: Group) -> Result<Self> {
+    pub fn all_gather(self, group: ProcessGroup) -> Result<Self> {
         let mut table = RouteTable::new();
-        merge(&mut table, group.pool(Vec::from_iter(self.table))?);
+        merge(&mut table, group.all_gather_items(Vec::from_iter(self.table))?);
         Ok(Self { table })
     }
 

@@ -4,17 +4,17 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use rlhf_dist::Group;
+use rlhf_dist::ProcessGroup;
 use rlhf_kernels::{Heads, Indices, Segment};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::layers::{Outputs, Ulysses};
-use crate::pass::pack::Pack;
+use crate::layers::{ResponseRows, Ulysses};
+use crate::pass::pack::PackedBatch;
 
 pub(crate) struct PackSlice {
     /// The sequence-parallel group.
-    group: Group,
+    group: ProcessGroup,
     /// This rank's rows of the packed batch. Any rows past the end of the batch are padding.
     pub rows: Range<usize>,
     /// The token id of each local row, `[rows]`.
@@ -30,11 +30,11 @@ pub(crate) struct PackSlice {
     /// The index of each local output among the outputs of the packed batch. The dummy is not listed.
     output_indices: Vec<usize>,
     /// The outputs that count towards the routers' load balancing.
-    pub balanced_outputs: Outputs,
+    pub balanced_outputs: ResponseRows,
 }
 
 impl PackSlice {
-    pub fn new(heads: Heads, pack: &Pack, group: Group) -> Self {
+    pub fn new(heads: Heads, pack: &PackedBatch, group: ProcessGroup) -> Self {
         let length = pack.tokens.len().div_ceil(group.size());
         let rows = group.rank() * length..(group.rank() + 1) * length;
         let local_rows_of = |values: &[u32]| rows.clone().map(|row| values.get(row).copied().unwrap_or(0)).collect();
@@ -61,7 +61,7 @@ impl PackSlice {
         }
         Self {
             group,
-            balanced_outputs: Outputs { sequences, rows: predictors.clone() },
+            balanced_outputs: ResponseRows { sequences, rows: predictors.clone() },
             tokens: local_rows_of(&pack.tokens),
             positions: local_rows_of(&pack.positions),
             ulysses: Ulysses::new(heads, segments.into_iter().collect(), group, length),
@@ -75,7 +75,7 @@ impl PackSlice {
     /// All-gathers a result for each local output into a result for each output of the packed batch.
     pub fn gather_outputs<T: Serialize + DeserializeOwned>(&self, local: Vec<T>) -> Result<Vec<T>> {
         let local: Vec<(usize, T)> = self.output_indices.iter().copied().zip(local).collect();
-        let mut all: Vec<(usize, T)> = self.group.exchange(local)?.into_iter().flatten().collect();
+        let mut all: Vec<(usize, T)> = self.group.all_gather_object(local)?.into_iter().flatten().collect();
         all.sort_by_key(|(output, _)| *output);
         Ok(all.into_iter().map(|(_, result)| result).collect())
     }

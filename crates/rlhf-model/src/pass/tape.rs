@@ -2,12 +2,12 @@
 
 use anyhow::{Context, Result};
 use candle_core::Tensor;
-use rlhf_dist::Group;
+use rlhf_dist::ProcessGroup;
 
-use crate::layers::{Backward, BlockSaved, Forward, Outputs};
+use crate::layers::{BackwardContext, BlockSaved, Forward, ResponseRows};
 use crate::model::Model;
 use crate::params::Gradients;
-use crate::pass::pack::{Pack, Sequence};
+use crate::pass::pack::{PackedBatch, Sequence};
 use crate::pass::packed::PackedForward;
 
 /// The result of a forward pass up to the head, with everything that the backward pass needs.
@@ -29,7 +29,7 @@ enum SavedBlock {
 
 impl<'a> Tape<'a> {
     /// Runs the forward pass over a packed batch.
-    pub fn record(model: &'a Model, pack: &Pack) -> Result<Self> {
+    pub fn record(model: &'a Model, pack: &PackedBatch) -> Result<Self> {
         Self::record_pass(model, PackedForward::new(model, pack, model.params.ranks.sequence)?)
     }
 
@@ -46,47 +46,47 @@ impl<'a> Tape<'a> {
     }
 
     /// Backpropagates `d`, the gradient of the features, and adds the parameters' gradients to `sums`.
-    pub fn backward(self, mut d: Tensor, sums: &Gradients) -> Result<()> {
+    pub fn backward(self, mut d: Tensor, grads: &Gradients) -> Result<()> {
         let Self { model, mut pass, mut blocks, hidden, .. } = self;
         let rt = model.runtime();
         let decoder = &model.decoder;
         d = rt.scale(&d, decoder.scale)?;
-        decoder.norm.backward(rt, sums, &hidden, &d, None)?;
-        model.params.walk(Some(sums), |layer| {
+        decoder.norm.backward(rt, grads, &hidden, &d, None)?;
+        model.params.for_each_block(Some(grads), |layer| {
             let block = &decoder.blocks[layer];
-            pass.enter(layer);
+            pass.enter_block(layer);
             let saved = match blocks.pop().context("a block's activations are missing")? {
                 SavedBlock::Activations(saved) => *saved,
-                SavedBlock::Checkpoint(input) => model.flops.repeat(|| block.forward(&mut pass, layer, input))?,
+                SavedBlock::Checkpoint(input) => model.flops.recomputing(|| block.forward(&mut pass, layer, input))?,
             };
-            d = block.backward(Backward { rt, sums, layout: pass.layout() }, saved, &d)?;
+            d = block.backward(BackwardContext { rt, grads, layout: pass.layout() }, saved, &d)?;
             Ok(())
         })?;
-        decoder.embedding.backward(rt, sums, &pass.slice.tokens, &pass.slice.positions, &d)
+        decoder.embedding.backward(rt, grads, &pass.slice.tokens, &pass.slice.positions, &d)
     }
 }
 
 impl Model {
     /// Lets a rank without work take part in the collectives of other ranks' forward pass, and also of their backward
     /// pass if `sums` is given. It adds nothing to the gradients.
-    pub(crate) fn idle_pass(&self, sums: Option<&Gradients>) -> Result<()> {
-        if !self.params.spreads_experts() {
-            self.params.walk(None, |_| Ok(()))?;
-            if sums.is_some() {
-                self.params.walk(sums, |_| Ok(()))?;
+    pub(crate) fn idle_pass(&self, grads: Option<&Gradients>) -> Result<()> {
+        if !self.params.has_expert_parallelism() {
+            self.params.for_each_block(None, |_| Ok(()))?;
+            if grads.is_some() {
+                self.params.for_each_block(grads, |_| Ok(()))?;
             }
             return Ok(());
         }
         // This rank's experts must process the other ranks' tokens, so it runs a real pass over one dummy token.
-        let pack = Pack::new(&[Sequence::last_position(&[0])], false)?;
-        let mut pass = PackedForward::new(self, &pack, Group::default())?;
-        pass.slice.balanced_outputs = Outputs::default();
-        let Some(sums) = sums else {
+        let pack = PackedBatch::new(&[Sequence::last_position(&[0])], false)?;
+        let mut pass = PackedForward::new(self, &pack, ProcessGroup::default())?;
+        pass.slice.balanced_outputs = ResponseRows::default();
+        let Some(grads) = grads else {
             self.decoder.forward(&self.params, &mut pass, drop)?;
             return Ok(());
         };
         let tape = Tape::record_pass(self, pass)?;
         let d_features = tape.features.zeros_like()?;
-        tape.backward(d_features, sums)
+        tape.backward(d_features, grads)
     }
 }

@@ -69,8 +69,7 @@ impl Interpreter {
 
     /// Sends the first request, which imports the user's code, and returns the reply, or `None` on a timeout. Calls
     /// `on_slow` if the import takes more than a few seconds.
-    // RENAME: send_setup
-    pub fn load(&mut self, setup: &Value, timeout: Duration, on_slow: impl FnOnce()) -> Result<Option<Value>> {
+    pub fn send_setup(&mut self, setup: &Value, timeout: Duration, on_slow: impl FnOnce()) -> Result<Option<Value>> {
         self.send(setup);
         let reply = self.receive(timeout.min(SLOW_IMPORT))?;
         if reply.is_some() || timeout <= SLOW_IMPORT {
@@ -83,7 +82,7 @@ impl Interpreter {
     /// Imports a reward function or a task, and returns Python's description of it. An exception is an error, and so is
     /// exceeding `timeout`, which is `reward.function.import_timeout`.
     pub fn import_user_code(&mut self, setup: &Value, timeout: Duration, on_slow: impl FnOnce()) -> Result<Value> {
-        let Some(reply) = self.load(setup, timeout, on_slow)? else {
+        let Some(reply) = self.send_setup(setup, timeout, on_slow)? else {
             bail!(timeout_message(timeout, "reward.function.import_timeout"));
         };
         match reply_result(&reply) {
@@ -93,11 +92,10 @@ impl Interpreter {
     }
 
     pub fn send(&self, request: &Value) {
-        self.send_with(request, Vec::new());
+        self.send_with_attachment(request, Vec::new());
     }
 
-    // RENAME: send_with_attachment
-    pub fn send_with(&self, request: &Value, attachment: Vec<u8>) {
+    pub fn send_with_attachment(&self, request: &Value, attachment: Vec<u8>) {
         // Sending fails only if the process is dead, which the next receive reports.
         if !attachment.is_empty() {
             let _ = self.requests.send(format!("{ATTACHMENT_MARKER}{}\n", attachment.len()).into());
@@ -108,12 +106,11 @@ impl Interpreter {
 
     /// Waits for the next reply. Returns `None` on a timeout.
     pub fn receive(&mut self, timeout: Duration) -> Result<Option<Value>> {
-        Ok(self.reply_with(timeout)?.map(|(reply, _)| reply))
+        Ok(self.receive_with_attachment(timeout)?.map(|(reply, _)| reply))
     }
 
     /// Waits for the next reply, and returns it with its attachment. Returns `None` on a timeout.
-    // RENAME: receive_with_attachment
-    pub fn reply_with(&mut self, timeout: Duration) -> Result<Option<(Value, Vec<u8>)>> {
+    pub fn receive_with_attachment(&mut self, timeout: Duration) -> Result<Option<(Value, Vec<u8>)>> {
         match self.replies.recv_timeout(timeout) {
             Ok(RawReply { line, attachment }) => {
                 let reply = serde_json::from_slice(&line).context("its reply is damaged or too large")?;
@@ -123,7 +120,7 @@ impl Interpreter {
             Err(RecvTimeoutError::Disconnected) => {
                 // Give the process time to exit, and its last output time to arrive.
                 std::thread::sleep(Duration::from_millis(50));
-                let status = self.end();
+                let status = self.kill();
                 let output = self.stderr_tail.lock().map(|tail| tail.message_suffix()).unwrap_or_default();
                 bail!("its process died ({status}){output}")
             }
@@ -131,8 +128,7 @@ impl Interpreter {
     }
 
     /// Kills the process and its descendants, and returns its exit status as text.
-    // RENAME: kill
-    pub fn end(&mut self) -> String {
+    pub fn kill(&mut self) -> String {
         // The signals are sent only once, because after `wait` the id may belong to another process.
         if !self.is_killed {
             self.is_killed = true;
@@ -151,7 +147,7 @@ impl Interpreter {
 
 impl Drop for Interpreter {
     fn drop(&mut self) {
-        self.end();
+        self.kill();
     }
 }
 

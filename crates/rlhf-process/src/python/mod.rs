@@ -10,7 +10,7 @@ mod spawn;
 
 pub use self::interpreter::{Interpreter, MAX_REPLY_BYTES};
 pub use self::messages::{OutputTail, reply_result, reply_traceback, timeout_message};
-pub use self::spawn::{VARIABLE, candidates, set_child_environment};
+pub use self::spawn::{PYTHON_VARIABLE, interpreter_candidates, set_child_environment};
 
 /// The names and sources of a program's modules. A module may import `rlhf_common` and the modules before it. The last
 /// module defines `main`.

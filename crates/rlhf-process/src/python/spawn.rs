@@ -7,26 +7,24 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, bail};
 
-use crate::inspect::own_program;
+use crate::inspect::current_executable;
 
 /// The environment variable that names the interpreter when no setting does.
-// RENAME: PYTHON_VARIABLE
-pub const VARIABLE: &str = "RLHF_PYTHON";
+pub const PYTHON_VARIABLE: &str = "RLHF_PYTHON";
 /// The wheel installs this script beside the binary. It starts the interpreter that pip installed the wheel for.
 const WHEEL_LAUNCHER: &str = "rlhf-python";
 
 /// Returns the interpreters to try, in order. `configured` is the one that a setting names.
-// RENAME: interpreter_candidates
-pub fn candidates(configured: Option<&str>) -> Vec<OsString> {
+pub fn interpreter_candidates(configured: Option<&str>) -> Vec<OsString> {
     if let Some(python) = configured {
         return vec![python.into()];
     }
-    if let Some(python) = std::env::var_os(VARIABLE)
+    if let Some(python) = std::env::var_os(PYTHON_VARIABLE)
         && !python.is_empty()
     {
         return vec![python];
     }
-    if let Ok(executable) = own_program() {
+    if let Ok(executable) = current_executable() {
         let launcher = executable.with_file_name(WHEEL_LAUNCHER);
         if launcher.exists() {
             return vec![launcher.into()];
@@ -37,7 +35,7 @@ pub fn candidates(configured: Option<&str>) -> Vec<OsString> {
 
 /// Starts Python with `start.py`, which reads `program_bytes` bytes of modules from standard input and runs them.
 pub(super) fn spawn(python: Option<&str>, program_bytes: usize, hidden_variables: &[String]) -> Result<Child> {
-    let candidates = candidates(python);
+    let candidates = interpreter_candidates(python);
     for interpreter in &candidates {
         let mut command = Command::new(interpreter);
         command.args(["-B", "-c", include_str!("start.py"), &program_bytes.to_string()]);

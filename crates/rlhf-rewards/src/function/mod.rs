@@ -22,8 +22,7 @@ pub use self::spec::{locate_function, split_function_spec};
 use crate::arguments::ManagerKeys;
 use crate::outcomes::Outcomes;
 
-// RENAME: PythonReward
-pub struct Function {
+pub struct PythonReward {
     pool: Arc<WorkerPool>,
     /// The function's index among those that the pool imported.
     index: usize,
@@ -44,7 +43,7 @@ pub struct Function {
     pub steps_per_epoch: usize,
 }
 
-impl Function {
+impl PythonReward {
     /// Imports every function that the settings name. Their paths must have been through [`locate_function`].
     pub fn start_all(settings: &Settings, workers: usize) -> Result<Vec<Self>> {
         let (pool, infos) = WorkerPool::start(&settings.reward, workers)?;
@@ -157,7 +156,7 @@ fn reward_name(info: &FunctionInfo, is_only_function: bool) -> String {
     }
 }
 
-impl fmt::Display for Function {
+impl fmt::Display for PythonReward {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let info = &self.info;
         if info.is_batch {

@@ -1,20 +1,20 @@
 //! Calls a function in TRL's form. It gets the whole batch in one call, because it may compare responses.
 
 use anyhow::{Context, Result};
-use rlhf_data::{Episode, Tokenizer, grouped, numbered};
+use rlhf_data::{Episode, Tokenizer, dense_ids, split_by_id};
 use rlhf_dist::interrupt;
 use rlhf_process::python::{reply_result, timeout_message};
 use rlhf_track::console;
 use serde_json::{Map, Value, json};
 
-use super::Function;
+use super::PythonReward;
 use crate::outcomes::{Outcomes, RewardOutput};
 use crate::transcript::prompt_message_count;
 
 /// TRL does not pass these columns to reward functions.
 pub const RESERVED_COLUMNS: [&str; 3] = ["prompt", "completion", "completion_ids"];
 
-impl Function {
+impl PythonReward {
     pub(super) fn score_batch(
         &self,
         episodes: &[&Episode],
@@ -27,7 +27,7 @@ impl Function {
         }
         let error_context = self.error_context();
         let reply = self.call_with_batch(episodes, policy_steps, tokenizer);
-        let groups: Vec<Vec<usize>> = grouped(numbered(episodes.iter().map(|episode| episode.group)), 0..);
+        let groups: Vec<Vec<usize>> = split_by_id(dense_ids(episodes.iter().map(|episode| episode.group)), 0..);
 
         // If the function raised an exception, retry it on each group, so that one bad response does not fail them all.
         if let Ok(reply) = &reply

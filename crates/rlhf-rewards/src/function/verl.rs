@@ -6,13 +6,13 @@ use rlhf_dist::interrupt;
 use rlhf_process::python::{Interpreter, reply_result, timeout_message};
 use serde_json::{Value, json};
 
-use super::Function;
+use super::PythonReward;
 use crate::arguments::compute_score_arguments;
 use crate::outcomes::{Outcomes, RewardOutput};
 
 /// The calls for one batch, which the workers share.
 struct BatchCalls<'a> {
-    function: &'a Function,
+    function: &'a PythonReward,
     episodes: &'a [&'a Episode],
     policy_steps: usize,
     /// How many calls of an async function each worker runs concurrently.
@@ -27,7 +27,7 @@ struct WorkerFailure {
     error: Error,
 }
 
-impl Function {
+impl PythonReward {
     pub(super) fn score_each(&self, episodes: &[&Episode], policy_steps: usize, outcomes: &Outcomes) -> Result<()> {
         let mut slots = self.pool.slots();
         // A worker takes one call of an ordinary function at a time. It takes its whole share of the calls of an async

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use rlhf_data::{Episode, Tokenizer, grouped, numbered, read_text};
+use rlhf_data::{Episode, Tokenizer, dense_ids, read_text, split_by_id};
 use rlhf_settings::{JudgeMode, Reward, RewardJudge};
 use serde_json::{Map, Value, json};
 
@@ -82,7 +82,7 @@ impl Judge {
         outcomes: &Outcomes,
     ) -> Result<()> {
         let requests: Vec<Vec<usize>> = if self.compares_groups {
-            grouped(numbered(episodes.iter().map(|episode| episode.group)), 0..)
+            split_by_id(dense_ids(episodes.iter().map(|episode| episode.group)), 0..)
         } else {
             (0..episodes.len()).map(|index| vec![index]).collect()
         };
@@ -132,7 +132,7 @@ impl Judge {
 
         let unreadable = |text: &str| format!("its reply cannot be read ({})", self.client.excerpt(text));
         let reply = verdict::message_content(&body).with_context(|| unreadable(&body))?;
-        let sequences = episodes.iter().flat_map(|episode| episode.earlier.iter().chain([*episode]));
+        let sequences = episodes.iter().flat_map(|episode| episode.earlier_sequences.iter().chain([*episode]));
         let policy_texts: Vec<&str> = sequences.map(|sequence| sequence.text.as_str()).collect();
         let group_size = self.compares_groups.then_some(episodes.len());
         let verdicts =

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail, ensure};
 use regex::{Captures, Regex};
-use rlhf_data::flattened;
+use rlhf_data::content_text;
 use serde_json::{Deserializer, Value};
 
 /// The finish reasons and error codes with which OpenAI, Azure and Anthropic report filtered content.
@@ -30,7 +30,7 @@ pub fn message_content(body: &str) -> Result<String> {
     let completion: Value = serde_json::from_str(body).context("it is not JSON")?;
     let choice = &completion["choices"][0];
     ensure!(choice["finish_reason"] != "length", "it was cut off; raise reward.judge.options.max_tokens");
-    Ok(flattened(choice["message"].get("content").context("it has no message")?))
+    Ok(content_text(choice["message"].get("content").context("it has no message")?))
 }
 
 /// Whether a chat completion has no content and gives no reason for that. Routers and overloaded servers send these.
@@ -38,7 +38,7 @@ pub fn is_empty(body: &str) -> bool {
     let Ok(completion) = serde_json::from_str::<Value>(body) else { return body.trim().is_empty() };
     let choice = &completion["choices"][0];
     let has_reason = choice["finish_reason"] == "length" || is_refusal(body);
-    flattened(&choice["message"]["content"]).trim().is_empty() && !has_reason
+    content_text(&choice["message"]["content"]).trim().is_empty() && !has_reason
 }
 
 /// Whether a completion or an error says that the judge, or a content filter in front of it, refused the request.

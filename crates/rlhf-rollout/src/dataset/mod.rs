@@ -10,7 +10,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use rand::seq::index;
 use rayon::prelude::*;
-use rlhf_data::{Columns, DataFile, Draws, Example, Row, RowStore, Split, grouped, numbered};
+use rlhf_data::{ColumnOptions, DataFile, Example, RandomStream, Row, RowStore, Split, dense_ids, split_by_id};
 use rlhf_model::stream;
 use rlhf_settings::Objective;
 
@@ -22,8 +22,7 @@ const CHUNK_ROWS: usize = 1024;
 
 /// What a dataset is loaded for.
 #[derive(Clone, Copy, PartialEq)]
-// RENAME: DataPurpose
-pub enum Use {
+pub enum DataPurpose {
     /// The training files are trained on. Rows with responses are stored trajectories.
     Training,
     /// Responses are sampled for the training files' prompts, and any stored responses are ignored.
@@ -42,14 +41,14 @@ pub struct Dataset {
 impl Dataset {
     /// Reads and checks the files for `purpose`. `seed` picks the subset for `data.train_max_samples` or
     /// `val_max_samples`.
-    pub fn read(mut preprocessor: Preprocessor, purpose: Use, seed: u64) -> Result<Self> {
+    pub fn read(mut preprocessor: Preprocessor, purpose: DataPurpose, seed: u64) -> Result<Self> {
         let data = &preprocessor.data;
-        let is_validation = purpose == Use::Validation;
+        let is_validation = purpose == DataPurpose::Validation;
         let files = if is_validation { &data.val_files } else { &data.train_files };
         let max_samples = if is_validation { data.val_max_samples } else { data.train_max_samples };
         let split = if is_validation { Split::Validation } else { Split::Train };
         let has_task = preprocessor.task_tools.is_some();
-        let columns = Columns {
+        let columns = ColumnOptions {
             keeps_all: has_task || preprocessor.keeps_columns,
             needs_prompt: !has_task,
             samples_responses: preprocessor.samples_responses,
@@ -61,7 +60,8 @@ impl Dataset {
         ensure!(u32::try_from(store.count()).is_ok(), "{name} has more than {} rows; use a part of it", u32::MAX);
         let selected = select_rows(store.count(), max_samples, data.shuffle.then_some(seed));
 
-        let is_offline = store.has_responses && (purpose == Use::Training || preprocessor.objective != Objective::Ppo);
+        let is_offline =
+            store.has_responses && (purpose == DataPurpose::Training || preprocessor.objective != Objective::Ppo);
         if is_offline {
             // Stored trajectories keep the tools that they were sampled with.
             preprocessor.task_tools = None;
@@ -87,8 +87,7 @@ impl Dataset {
         self.stats.kept.len()
     }
 
-    // RENAME: files
-    pub fn sources(&self) -> &[Arc<DataFile>] {
+    pub fn files(&self) -> &[Arc<DataFile>] {
         self.store.sources()
     }
 
@@ -136,7 +135,7 @@ impl Dataset {
 
     /// Returns the rows of each group of stored trajectories, in the order in which the groups first appear.
     pub fn groups(&self) -> Vec<Vec<u32>> {
-        grouped(numbered(&self.stats.group_keys), 0..)
+        split_by_id(dense_ids(&self.stats.group_keys), 0..)
     }
 
     /// Returns the range of rows that came from each entry of `data.train_files` or `data.val_files`.
@@ -199,7 +198,7 @@ fn select_rows(row_count: usize, max_samples: Option<usize>, shuffle_seed: Optio
     let count = max_samples.unwrap_or(row_count).min(row_count);
     match shuffle_seed {
         Some(seed) if count < row_count => {
-            let mut rng = stream(Draws::Subset.key(seed, 0, 0, 0));
+            let mut rng = stream(RandomStream::Subset.key(seed, 0, 0, 0));
             let mut rows: Vec<u32> =
                 index::sample(&mut rng, row_count, count).into_iter().map(|row| row as u32).collect();
             rows.sort_unstable();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rlhf_data::Shape;
+use rlhf_data::RowKind;
 use rlhf_settings::Data;
 use rlhf_track::console;
 
@@ -79,12 +79,12 @@ impl DatasetStats {
             console::warn(format!("{name}: {affected} of {row_count} rows {description}"));
         }
         let row_kind = preprocessor.objective.shape();
-        if row_kind == Shape::Demonstrations && self.rows_with_rewards > 0 && preprocessor.data.min_reward.is_none() {
+        if row_kind == RowKind::Demonstrations && self.rows_with_rewards > 0 && preprocessor.data.min_reward.is_none() {
             console::warn(format!(
                 "{name} has rewards, and all its rows are imitated; set data.min_reward to train only on the good ones"
             ));
         }
-        if row_kind == Shape::Prompts && is_offline && self.rows_with_rewards == 0 {
+        if row_kind == RowKind::Prompts && is_offline && self.rows_with_rewards == 0 {
             console::note(format!(
                 "{name} has responses, which are trained on, and none is sampled; data.ignore_responses=true takes its \
                  rows as prompts"

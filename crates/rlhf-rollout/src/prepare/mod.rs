@@ -6,7 +6,7 @@ mod transcripts;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_data::{Example, Prompt, Row, Tokenizer};
+use rlhf_data::{EncodedPrompt, Example, Row, Tokenizer};
 use rlhf_settings::{Data, Objective, Truncation};
 
 use crate::tool_catalog::TaskTools;
@@ -99,7 +99,7 @@ impl Preprocessor {
         if !row.transcripts.is_empty() {
             return self.prepare_transcripts(index, row);
         }
-        let Prompt { ids: mut prompt, is_shortened, lacks_special_tokens } =
+        let EncodedPrompt { ids: mut prompt, is_shortened, lacks_special_tokens } =
             self.tokenizer.encode_prompt(&row, data.max_prompt_length.min(self.context))?;
         row.prompt_ids = None;
         ensure!(!prompt.is_empty(), "the prompt is empty");

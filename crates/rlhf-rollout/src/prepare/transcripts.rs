@@ -2,7 +2,7 @@
 //! trained on, and the response runs from there to the last such token.
 
 use anyhow::{Result, ensure};
-use rlhf_data::{Encoded, Example, Row, StoredResponse, Transcript};
+use rlhf_data::{EncodedTranscript, Example, Row, StoredResponse, Transcript};
 use rlhf_settings::{Objective, Truncation};
 
 use super::{DropReason, PreparedRow, Preprocessor, RowChanges};
@@ -87,8 +87,8 @@ impl Preprocessor {
     }
 
     /// Splits a transcript into its prompt and response. Returns `None` if no token is trained on.
-    fn split(&self, transcript: Encoded) -> Option<SplitTranscript> {
-        let Encoded { mut ids, mut mask, .. } = transcript;
+    fn split(&self, transcript: EncodedTranscript) -> Option<SplitTranscript> {
+        let EncodedTranscript { mut ids, mut mask, .. } = transcript;
         // A reward model reads the transcript to its end, whoever spoke last.
         if self.objective == Objective::Reward && mask.len() > 1 {
             *mask.last_mut()? = true;

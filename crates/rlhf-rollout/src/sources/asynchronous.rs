@@ -15,22 +15,21 @@ use rlhf_data::Batch;
 use rlhf_model::{Cluster, Model};
 use rlhf_rewards::Rewards;
 use rlhf_settings::Settings;
-use rlhf_track::{Step, console};
+use rlhf_track::{StepContext, console};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use super::online::{Rollout, RolloutRequest, Sampled};
+use super::online::{OnlineSource, Rollout, RolloutRequest};
 use super::sampling_thread::SamplingThread;
-use super::{Ahead, Source};
-use crate::order::Order;
+use super::{AsyncRollouts, Source};
+use crate::order::BatchOrder;
 
 const CHECKPOINT_FILE: &str = "ahead.cbor";
 /// Version 2 added the sampler's expert routes.
 const FORMAT_VERSION: u64 = 2;
 
-// RENAME: AsyncSource
-pub struct Overlapped<'a> {
-    online: Sampled<'a>,
+pub struct AsyncSource<'a> {
+    online: OnlineSource<'a>,
     /// The sampling thread's process groups and device streams.
     cluster: Arc<Cluster>,
     /// The thread is started when the first batch is queued.
@@ -66,9 +65,9 @@ struct SavedQueue<Batches> {
     batches: Batches,
 }
 
-impl<'a> Overlapped<'a> {
+impl<'a> AsyncSource<'a> {
     /// `cluster` must share no process group or device stream with the trainer's.
-    pub fn new(online: Sampled<'a>, cluster: Arc<Cluster>) -> Self {
+    pub fn new(online: OnlineSource<'a>, cluster: Arc<Cluster>) -> Self {
         Self { online, cluster, thread: None, queue: VecDeque::new(), step: 0, discarded_jobs: 0 }
     }
 
@@ -99,7 +98,7 @@ impl<'a> Overlapped<'a> {
             Some(thread) => thread,
             None => self.thread.insert(SamplingThread::start(&self.online.sampler, policy, &self.cluster)?),
         };
-        let weights = Arc::new(policy.weights()?);
+        let weights = Arc::new(policy.replica_weights()?);
         let feed = &mut self.online.feed;
         for position in first..=last {
             let (_, rows) = feed.order.peek(position);
@@ -127,8 +126,8 @@ impl<'a> Overlapped<'a> {
     }
 }
 
-impl Source for Overlapped<'_> {
-    fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut Step) -> Result<Batch> {
+impl Source for AsyncSource<'_> {
+    fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut StepContext) -> Result<Batch> {
         let position = self.online.feed.order.position;
         if self.step != step.number {
             self.step = step.number;
@@ -149,21 +148,21 @@ impl Source for Overlapped<'_> {
         Ok(batch)
     }
 
-    fn report(&mut self, step: &mut Step) {
+    fn report(&mut self, step: &mut StepContext) {
         self.online.report(step);
     }
 
-    fn order(&mut self) -> &mut Order {
+    fn order(&mut self) -> &mut BatchOrder {
         self.online.order()
     }
 
-    fn ahead(&mut self) -> Option<&mut dyn Ahead> {
+    fn async_rollouts(&mut self) -> Option<&mut dyn AsyncRollouts> {
         Some(self)
     }
 }
 
-impl Ahead for Overlapped<'_> {
-    fn settle(&mut self) -> Result<()> {
+impl AsyncRollouts for AsyncSource<'_> {
+    fn wait_until_idle(&mut self) -> Result<()> {
         self.wait_for(|_| true)
     }
 

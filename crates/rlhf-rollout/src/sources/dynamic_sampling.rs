@@ -2,17 +2,16 @@
 //! and further batches are sampled until the remaining groups fill one.
 
 use anyhow::{Result, bail};
-use rlhf_data::{Batch, Episode, group_numbers, grouped, has_signal};
+use rlhf_data::{Batch, Episode, dense_group_ids, has_signal, split_by_id};
 use rlhf_model::{Model, merge_routes};
 use rlhf_rewards::Rewards;
 use rlhf_settings::Settings;
-use rlhf_track::{Metrics, Step};
+use rlhf_track::{Metrics, StepContext};
 
-use super::{Ahead, Source};
-use crate::order::Order;
+use super::{AsyncRollouts, Source};
+use crate::order::BatchOrder;
 
-// RENAME: DynamicSampling
-pub struct Filtered<'a> {
+pub struct DynamicSampling<'a> {
     pub source: Box<dyn Source + 'a>,
     pub settings: &'a Settings,
 }
@@ -23,8 +22,8 @@ struct FilteredGroups {
     without_signal: Vec<Vec<Episode>>,
 }
 
-impl Source for Filtered<'_> {
-    fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut Step) -> Result<Batch> {
+impl Source for DynamicSampling<'_> {
+    fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut StepContext) -> Result<Batch> {
         let batch_size = self.settings.data.batch_size;
         let filter = &self.settings.algorithm.filter_groups;
         let mut batch = self.source.next(policy, rewards, step)?;
@@ -35,7 +34,7 @@ impl Source for Filtered<'_> {
         let mut kept = first_groups.with_signal;
         let mut batch_metrics = vec![std::mem::take(&mut batch.metrics)];
         while kept.iter().map(row_count).sum::<usize>() < batch_size {
-            if batch_metrics.len() == filter.max_num_gen_batches || self.order().has_run_out() {
+            if batch_metrics.len() == filter.max_num_gen_batches || self.order().is_exhausted() {
                 let message = format!(
                     "only {} groups of {} batches had a signal, so groups without one fill the batch; raise \
                      rollout.n or algorithm.filter_groups.max_num_gen_batches, or use prompts that the model solves \
@@ -67,23 +66,23 @@ impl Source for Filtered<'_> {
         Ok(batch)
     }
 
-    fn report(&mut self, step: &mut Step) {
+    fn report(&mut self, step: &mut StepContext) {
         self.source.report(step);
     }
 
-    fn order(&mut self) -> &mut Order {
+    fn order(&mut self) -> &mut BatchOrder {
         self.source.order()
     }
 
-    fn ahead(&mut self) -> Option<&mut dyn Ahead> {
-        self.source.ahead()
+    fn async_rollouts(&mut self) -> Option<&mut dyn AsyncRollouts> {
+        self.source.async_rollouts()
     }
 }
 
 /// Sorts groups by whether `metric` varies among their episodes.
 fn filter_groups(episodes: Vec<Episode>, metric: &str) -> Result<FilteredGroups> {
     let mut groups = FilteredGroups::default();
-    for group in grouped(group_numbers(&episodes), episodes) {
+    for group in split_by_id(dense_group_ids(&episodes), episodes) {
         let values: Vec<f64> = group.iter().map(|episode| metric_value(episode, metric)).collect::<Result<_>>()?;
         if has_signal(&values) {
             groups.with_signal.push(group);

@@ -5,17 +5,16 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use rlhf_data::{Batch, Episode, Example, Tokenizer};
-use rlhf_rewards::{Rewards, Round};
+use rlhf_rewards::{Rewards, ScoringRound};
 use rlhf_settings::Settings;
-use rlhf_track::{Metrics, Step};
+use rlhf_track::{Metrics, StepContext};
 
 use crate::dataset::Dataset;
-use crate::order::Order;
+use crate::order::BatchOrder;
 
-// RENAME: DataFeed
-pub struct Feed<'a> {
+pub struct DataFeed<'a> {
     pub data: Dataset,
-    pub order: Order,
+    pub order: BatchOrder,
     pub settings: &'a Settings,
     pub tokenizer: &'a Tokenizer,
     /// Whether the objective uses rewards.
@@ -26,9 +25,9 @@ pub struct Feed<'a> {
     pub needs_baselines: bool,
 }
 
-impl Feed<'_> {
+impl DataFeed<'_> {
     /// Takes the next batch of rows, and returns its epoch and examples.
-    pub(super) fn next_examples(&mut self, step: &mut Step) -> Result<(usize, Vec<Arc<Example>>)> {
+    pub(super) fn next_examples(&mut self, step: &mut StepContext) -> Result<(usize, Vec<Arc<Example>>)> {
         step.enter("gen")?;
         let (epoch, rows) = self.order.next_batch().context("the data has run out")?;
         Ok((epoch, self.data.examples(&rows)?))
@@ -40,10 +39,10 @@ impl Feed<'_> {
         mut batch: Batch,
         mut greedy: Vec<Episode>,
         rewards: &mut Rewards,
-        step: &mut Step,
+        step: &mut StepContext,
     ) -> Result<Batch> {
         if !self.needs_scores {
-            batch.episodes.iter_mut().for_each(Episode::forget_text);
+            batch.episodes.iter_mut().for_each(Episode::clear_text);
             return Ok(batch);
         }
         step.enter("reward")?;
@@ -64,7 +63,7 @@ impl Feed<'_> {
             episodes.retain(|episode| sizes[&episode.group] > 1 || original_sizes[&episode.group] == 1);
         }
         ensure!(!episodes.is_empty(), "failed rewards left no group to train on; fix the reward");
-        episodes.iter_mut().for_each(Episode::forget_text);
+        episodes.iter_mut().for_each(Episode::clear_text);
         batch.is_scored = true;
         Ok(batch)
     }
@@ -77,7 +76,7 @@ impl Feed<'_> {
         policy_steps: usize,
     ) -> Result<(Metrics, usize)> {
         let unscored = episodes.iter().filter(|episode| episode.example.row.reward.is_none()).count();
-        let mut round = Round::training(&self.settings.reward, policy_steps, unscored);
+        let mut round = ScoringRound::training(&self.settings.reward, policy_steps, unscored);
         let mut metrics = rewards.score(episodes, self.tokenizer, &mut round)?;
         // An episode that failed before its first turn has no tokens to train on.
         episodes.retain(|episode| !episode.tokens.is_empty());

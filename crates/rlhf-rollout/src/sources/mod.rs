@@ -14,39 +14,36 @@ use anyhow::Result;
 use rlhf_data::Batch;
 use rlhf_model::Model;
 use rlhf_rewards::Rewards;
-use rlhf_track::Step;
+use rlhf_track::StepContext;
 
-pub use self::asynchronous::Overlapped;
-pub use self::dynamic_sampling::Filtered;
-pub use self::feed::Feed;
-pub use self::offline::Stored;
-pub use self::online::Sampled;
-use crate::order::Order;
+pub use self::asynchronous::AsyncSource;
+pub use self::dynamic_sampling::DynamicSampling;
+pub use self::feed::DataFeed;
+pub use self::offline::OfflineSource;
+pub use self::online::OnlineSource;
+use crate::order::BatchOrder;
 
 pub trait Source {
     /// Returns the next batch, scored and shaped. A source gets the policy only here, so it never samples from weights
     /// that were rolled back.
-    fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut Step) -> Result<Batch>;
+    fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut StepContext) -> Result<Batch>;
 
     /// Adds the source's metrics and warnings to a step that has trained on its batch.
-    fn report(&mut self, step: &mut Step);
+    fn report(&mut self, step: &mut StepContext);
 
     /// Returns the position in the data. Without asynchronous rollouts, this is the source's only state.
-    fn order(&mut self) -> &mut Order;
+    fn order(&mut self) -> &mut BatchOrder;
 
     /// Returns the source's asynchronous rollouts, if it has any.
-    // RENAME: async_rollouts
-    fn ahead(&mut self) -> Option<&mut dyn Ahead> {
+    fn async_rollouts(&mut self) -> Option<&mut dyn AsyncRollouts> {
         None
     }
 }
 
 /// The batches that have been sampled, or are being sampled, for future steps.
-// RENAME: AsyncRollouts
-pub trait Ahead {
+pub trait AsyncRollouts {
     /// Waits until no batch is being sampled.
-    // RENAME: wait_until_idle
-    fn settle(&mut self) -> Result<()>;
+    fn wait_until_idle(&mut self) -> Result<()>;
 
     /// Discards the batches. They are sampled again, from the weights that the source is given next.
     fn discard(&mut self);

@@ -3,21 +3,20 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use rlhf_data::{Batch, Draws, Example};
+use rlhf_data::{Batch, Example, RandomStream};
 use rlhf_model::{Model, SampledRoutes, Sampling};
 use rlhf_rewards::{Rewards, too_many_failures};
-use rlhf_track::Step;
+use rlhf_track::StepContext;
 use serde::{Deserialize, Serialize};
 
 use super::Source;
-use super::feed::Feed;
-use crate::order::Order;
+use super::feed::DataFeed;
+use crate::order::BatchOrder;
 use crate::sampled_episode::{SampledEpisode, into_episodes};
 use crate::sampler::Sampler;
 
-// RENAME: OnlineSource
-pub struct Sampled<'a> {
-    pub feed: Feed<'a>,
+pub struct OnlineSource<'a> {
+    pub feed: DataFeed<'a>,
     pub sampler: Sampler,
 }
 
@@ -52,7 +51,7 @@ impl Rollout {
 }
 
 impl RolloutRequest {
-    pub fn new(feed: &Feed, examples: Vec<Arc<Example>>, batch_number: usize) -> Self {
+    pub fn new(feed: &DataFeed, examples: Vec<Arc<Example>>, batch_number: usize) -> Self {
         Self {
             examples,
             batch_number,
@@ -63,7 +62,7 @@ impl RolloutRequest {
     }
 
     pub fn sample(&self, sampler: &Sampler, policy: &Model) -> Result<Rollout> {
-        let key = |row, sample| Draws::Sampling.key(self.seed, self.batch_number, row, sample);
+        let key = |row, sample| RandomStream::Sampling.key(self.seed, self.batch_number, row, sample);
         // On the CPU and with the same weights, the trainer computes the same bits as the sampler, and so picks the
         // same experts without route replay.
         let may_route_differently = self.is_asynchronous || policy.kernels().gpu().is_some();
@@ -71,16 +70,16 @@ impl RolloutRequest {
         let (episodes, routes) = sampler.sample(policy, &self.examples, key, "sampling", record_routes)?;
         let mut greedy = Vec::new();
         if self.needs_baselines {
-            let greedy_sampler = sampler.with(Sampling::GREEDY, 1);
+            let greedy_sampler = sampler.with_sampling(Sampling::GREEDY, 1);
             (greedy, _) = greedy_sampler.sample(policy, &self.examples, |_, _| [0; 4], "greedy baseline", false)?;
         }
         Ok(Rollout { episodes, greedy, routes })
     }
 }
 
-impl Sampled<'_> {
+impl OnlineSource<'_> {
     /// Takes the next batch of rows, and returns its epoch and prompts.
-    pub(super) fn next_request(&mut self, step: &mut Step) -> Result<(usize, RolloutRequest)> {
+    pub(super) fn next_request(&mut self, step: &mut StepContext) -> Result<(usize, RolloutRequest)> {
         let (epoch, examples) = self.feed.next_examples(step)?;
         Ok((epoch, RolloutRequest::new(&self.feed, examples, self.feed.order.position)))
     }
@@ -92,7 +91,7 @@ impl Sampled<'_> {
         rollout: Rollout,
         epoch: usize,
         rewards: &mut Rewards,
-        step: &mut Step,
+        step: &mut StepContext,
     ) -> Result<Batch> {
         let mut episodes = into_episodes(rollout.episodes, &request.examples, self.feed.tokenizer)?;
         let greedy = into_episodes(rollout.greedy, &request.examples, self.feed.tokenizer)?;
@@ -106,18 +105,18 @@ impl Sampled<'_> {
     }
 }
 
-impl Source for Sampled<'_> {
-    fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut Step) -> Result<Batch> {
+impl Source for OnlineSource<'_> {
+    fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut StepContext) -> Result<Batch> {
         let (epoch, request) = self.next_request(step)?;
         let rollout = request.sample(&self.sampler, policy)?;
         self.score_rollout(&request, rollout, epoch, rewards, step)
     }
 
-    fn report(&mut self, step: &mut Step) {
+    fn report(&mut self, step: &mut StepContext) {
         self.sampler.report(&mut step.metrics);
     }
 
-    fn order(&mut self) -> &mut Order {
+    fn order(&mut self) -> &mut BatchOrder {
         &mut self.feed.order
     }
 }

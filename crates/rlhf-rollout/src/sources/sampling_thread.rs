@@ -6,7 +6,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
-use rlhf_model::{Cluster, Model, Weights};
+use rlhf_model::{Cluster, Model, ReplicaWeights};
 
 use super::online::{Rollout, RolloutRequest};
 use crate::sampler::Sampler;
@@ -16,7 +16,7 @@ const THREAD_STOPPED: &str = "the thread for asynchronous rollouts has stopped";
 struct SamplingJob {
     request: RolloutRequest,
     /// A snapshot of the trainer's weights.
-    weights: Arc<Weights>,
+    weights: Arc<ReplicaWeights>,
 }
 
 pub(super) struct SamplingThread {
@@ -72,7 +72,7 @@ impl SamplingThread {
         })
     }
 
-    pub fn submit(&mut self, request: RolloutRequest, weights: Arc<Weights>) -> Result<()> {
+    pub fn submit(&mut self, request: RolloutRequest, weights: Arc<ReplicaWeights>) -> Result<()> {
         self.submitted_jobs += 1;
         let jobs = self.jobs.as_ref().context(THREAD_STOPPED)?;
         jobs.send(SamplingJob { request, weights }).ok().context(THREAD_STOPPED)

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use rand::Rng;
 use rlhf_model::stream;
-use rlhf_serve::{Recording, Service};
+use rlhf_serve::{CompletionService, Recording};
 use serde_json::Value;
 
 use super::watchdog::EpisodeWatchdog;
 
 pub struct EpisodeContext {
-    pub service: Arc<Service>,
+    pub service: Arc<CompletionService>,
     pub recording: Arc<Recording>,
     /// `rollout.timeout`
     pub timeout: Duration,

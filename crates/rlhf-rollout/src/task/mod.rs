@@ -20,7 +20,7 @@ use std::time::Duration;
 use anyhow::Result;
 use rlhf_data::Example;
 use rlhf_model::{DriverConfig, EngineConfig, EngineReport, Model, StreamKey, Workload};
-use rlhf_serve::{EpisodeLimits, Recording, Rules, Service};
+use rlhf_serve::{CompletionService, EpisodeLimits, Recording, ServiceConfig};
 use rlhf_track::console::Bar;
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
@@ -32,7 +32,7 @@ use crate::tool_catalog::TaskTools;
 
 pub struct Task {
     runner: Arc<EpisodeRunner>,
-    service_config: Rules,
+    service_config: ServiceConfig,
     limits: EpisodeLimits,
     /// `rollout.timeout`
     timeout: Duration,
@@ -60,8 +60,7 @@ impl Task {
     }
 
     /// Returns the name under which the task's own scores are reported, or `None` if it gives no scores.
-    // RENAME: reward_name
-    pub fn scorer(&self) -> Option<&'static str> {
+    pub fn reward_name(&self) -> Option<&'static str> {
         match &self.runner.kind {
             TaskKind::Tools(tool_loop) => {
                 let gives_scores = tool_loop.catalog.environments.values().any(|environment| environment.gives_scores);
@@ -91,7 +90,7 @@ impl Task {
         label: &str,
         check_cancelled: &dyn Fn() -> Result<()>,
     ) -> Result<(Vec<FinishedEpisode>, EngineReport)> {
-        let (service, queue) = Service::new(self.service_config.clone(), config.sampling);
+        let (service, queue) = CompletionService::new(self.service_config.clone(), config.sampling);
         let count = requests.len();
         let driver_config =
             DriverConfig { engine: config.clone(), workload: self.workload(config, count), record_routes };
@@ -127,9 +126,9 @@ impl Task {
             longest: self.limits.max_sequence_length,
             // An agent may make several requests concurrently.
             responses: if self.is_agent() { config.limits.sequences } else { concurrent_episodes.max(1) },
-            tokens: concurrent_episodes * config.tokens_for_one(self.limits.max_prompt_length),
+            tokens: concurrent_episodes * config.cache_tokens_for_one(self.limits.max_prompt_length),
             may_cancel: true,
-            keeps_prefixes: true,
+            prefix_caching: true,
         }
     }
 }

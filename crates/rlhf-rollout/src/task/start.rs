@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rlhf_data::read_text;
 use rlhf_rewards::split_function_spec;
-use rlhf_serve::{EpisodeLimits, Rules, server};
+use rlhf_serve::{EpisodeLimits, ServiceConfig, server};
 use rlhf_settings::Settings;
 use rlhf_track::console;
 use serde::Deserialize;
@@ -50,7 +50,7 @@ struct TaskDescription {
 
 impl Task {
     /// The paths in `settings` must be absolute.
-    pub fn start(settings: &Settings, mut service_config: Rules) -> Result<Self> {
+    pub fn start(settings: &Settings, mut service_config: ServiceConfig) -> Result<Self> {
         let Settings { tools, environment, agent, rollout, data, model, .. } = settings;
         check_one_kind_of_task(settings)?;
         let paths = [&agent.path, &tools.path, &environment.path, &tools.verl_config, &tools.verl_functions];
@@ -96,7 +96,9 @@ impl Task {
         let limits = EpisodeLimits {
             max_prompt_length: data.max_prompt_length,
             max_response_length: data.max_response_length,
-            max_sequence_length: service_config.longest.min(data.max_prompt_length + data.max_response_length),
+            max_sequence_length: service_config
+                .max_sequence_length
+                .min(data.max_prompt_length + data.max_response_length),
             max_turns,
             allows_concurrent_requests: is_agent,
         };
@@ -125,8 +127,8 @@ fn check_one_kind_of_task(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-fn agent_note(name: &str, config: &Rules) -> String {
-    match &config.format {
+fn agent_note(name: &str, config: &ServiceConfig) -> String {
+    match &config.tool_call_format {
         Ok(format) => format!("agent: {name}; any calls are read as {}", format.name),
         Err(reason) => format!("agent: {name}; a request with tools will be rejected, since {reason}"),
     }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_data::{CALL_FORMATS, TemplateInputs, Tokenizer};
-use rlhf_serve::Rules;
+use rlhf_serve::ServiceConfig;
 use serde_json::Value;
 
 use super::tool_loop::ToolLoop;
@@ -10,7 +10,7 @@ use crate::tool_catalog::tool_name;
 
 /// Fails if the template cannot show a tool's result. Otherwise sets the tool call format in `config`, and returns the
 /// start-up lines that describe the tools.
-pub fn check_template(tool_loop: &ToolLoop, config: &mut Rules) -> Result<Vec<String>> {
+pub fn check_template(tool_loop: &ToolLoop, config: &mut ServiceConfig) -> Result<Vec<String>> {
     let catalog = &tool_loop.catalog;
     let names = |schemas: &[Value]| schemas.iter().map(tool_name).collect::<Vec<_>>().join(", ");
     let mut notes = Vec::new();
@@ -36,7 +36,7 @@ pub fn check_template(tool_loop: &ToolLoop, config: &mut Rules) -> Result<Vec<St
          set data.chat_template to one that can",
     )?;
     let template_format = tokenizer.call_format();
-    let format = match (&config.format, &template_format) {
+    let format = match (&config.tool_call_format, &template_format) {
         (Ok(format), _) | (Err(_), Ok(Some(format))) => *format,
         (Err(_), Ok(None)) => &CALL_FORMATS[0],
         (Err(reason), Err(_)) => bail!("{reason}"),
@@ -58,7 +58,7 @@ pub fn check_template(tool_loop: &ToolLoop, config: &mut Rules) -> Result<Vec<St
             "warning: the chat template shows the tools, but no call that rlhf can read; calls are read as {name}"
         ),
     });
-    config.format = Ok(format);
+    config.tool_call_format = Ok(format);
     Ok(notes)
 }
 
@@ -66,7 +66,13 @@ pub fn check_template(tool_loop: &ToolLoop, config: &mut Rules) -> Result<Vec<St
 fn check_shows_results(tool_loop: &ToolLoop, tools: &[Value], tokenizer: &Tokenizer) -> Result<()> {
     let content = "the result";
     let message = tool_loop.tool_message(tool_name(&tools[0]), content.into());
-    let ids = tokenizer.seam(&Value::Null, true, &[message], TemplateInputs::with_tools(tools), usize::MAX)?;
-    ensure!(tokenizer.decode_all(&ids)?.contains(content), "it leaves the result out");
+    let ids = tokenizer.tokens_between_turns(
+        &Value::Null,
+        true,
+        &[message],
+        TemplateInputs::with_tools(tools),
+        usize::MAX,
+    )?;
+    ensure!(tokenizer.decode_with_special_tokens(&ids)?.contains(content), "it leaves the result out");
     Ok(())
 }

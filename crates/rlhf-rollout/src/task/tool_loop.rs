@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rlhf_data::{Call, Conversation, flattened};
-use rlhf_serve::{ApiError, Ask, Finish, Input};
+use rlhf_data::{Conversation, ToolCall, content_text};
+use rlhf_serve::{ApiError, CompletionRequest, FinishReason, PromptInput};
 use rlhf_settings::Side;
 use rlhf_track::console::masked;
 use serde_json::{Value, json};
@@ -40,7 +40,7 @@ impl ToolLoop {
             let reply = stream.replies().await?.pop().context("there is no reply")?;
             messages.push(reply.message);
             last_reply_end = messages.len();
-            if reply.parsed.calls.is_empty() || reply.finish == Finish::Length || turn == self.max_turns {
+            if reply.parsed.calls.is_empty() || reply.finish == FinishReason::Length || turn == self.max_turns {
                 break;
             }
             let results = self.call_tools(&reply.parsed.calls, &messages, context, worker, conversation).await?;
@@ -73,26 +73,26 @@ impl ToolLoop {
         if let Some(text) = observation.as_str()
             && let Some(last) = messages.last_mut()
         {
-            last["content"] = (flattened(&last["content"]) + text).into();
+            last["content"] = (content_text(&last["content"]) + text).into();
         }
         Ok(messages)
     }
 
-    fn request(&self, context: &EpisodeContext, messages: &[Value]) -> Ask {
+    fn request(&self, context: &EpisodeContext, messages: &[Value]) -> CompletionRequest {
         let row = &context.recording.example.row;
-        let input = Input::Chat {
+        let input = PromptInput::Chat {
             messages: messages.to_vec(),
             tools: row.tool_schemas().map(<[Value]>::to_vec),
             args: row.template_args.clone(),
         };
         let max_tool_calls = self.catalog.settings.max_parallel_calls.unwrap_or(usize::MAX);
-        Ask { max_tool_calls, ..Ask::new(input, context.recording.key) }
+        CompletionRequest { max_tool_calls, ..CompletionRequest::new(input, context.recording.key) }
     }
 
     /// Runs a reply's tool calls, and returns a tool message for each. A malformed call gets an error message.
     async fn call_tools(
         &self,
-        calls: &[Result<Call, String>],
+        calls: &[Result<ToolCall, String>],
         messages: &[Value],
         context: &EpisodeContext,
         worker: &mut Worker,

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use rlhf_host::Spec;
+use rlhf_host::PluginSpec;
 use rlhf_settings::{OnResume, Section, Settings};
-use rlhf_track::secrets::may_agree;
+use rlhf_track::secrets::equal_unless_masked;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -66,7 +66,7 @@ impl Identity {
             let is_same = if entry.key.starts_with("plugins.") {
                 current == before || are_same_plugins(current, before)
             } else {
-                may_agree(current, before)
+                equal_unless_masked(current, before)
             };
             if !is_same {
                 changes.push(ChangedSetting {
@@ -102,15 +102,15 @@ fn are_same_plugins(current: &Value, earlier: &Value) -> bool {
         && current.iter().zip(&earlier).all(|(current, earlier)| is_same_plugin(current, earlier))
 }
 
-fn parse_plugins(value: &Value) -> Option<Vec<Spec>> {
+fn parse_plugins(value: &Value) -> Option<Vec<PluginSpec>> {
     let texts = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
     texts.iter().map(|text| text.as_str()?.parse().ok()).collect()
 }
 
-fn is_same_plugin(current: &Spec, earlier: &Spec) -> bool {
+fn is_same_plugin(current: &PluginSpec, earlier: &PluginSpec) -> bool {
     let is_unchanged = |(name, before): &(String, String)| {
         let mut values = current.params.iter().filter(|(other, _)| other == name);
-        values.any(|(_, value)| may_agree(&value.as_str().into(), &before.as_str().into()))
+        values.any(|(_, value)| equal_unless_masked(&value.as_str().into(), &before.as_str().into()))
     };
     current.name == earlier.name && earlier.params.iter().all(is_unchanged)
 }

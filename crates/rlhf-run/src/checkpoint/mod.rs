@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 use rlhf_data::sha256_of_file;
-use rlhf_dist::Group;
+use rlhf_dist::ProcessGroup;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -90,7 +90,7 @@ pub(crate) fn save(
     identity: &Identity,
     state: &State,
     occasion: Occasion,
-    world: Group,
+    world: ProcessGroup,
     write_tensors: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<()> {
     atomic::write_folder(&path(run, state.position.step), world, write_tensors, |partial| {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use rlhf_rollout::Order;
+use rlhf_rollout::BatchOrder;
 use rlhf_settings::{OnResume, Settings};
 use rlhf_track::{METRICS, StepLog, console};
 use serde::{Deserialize, Serialize};
@@ -41,7 +41,7 @@ impl Start {
         run: Option<&Path>,
         identity: &Identity,
         settings: &Settings,
-        order: &mut Order,
+        order: &mut BatchOrder,
     ) -> Result<Self> {
         let earlier = match run {
             Some(run) => earlier_run(run, identity, settings)?,

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use rlhf_data::Example;
-use rlhf_model::{GroupShape, Limits, Pack, Rows, Sequence, micro_batches, with_work};
+use rlhf_model::{BatchLimits, GroupShape, PackedBatch, PassSize, Sequence, micro_batches, with_work};
 
 use crate::spec::PromptBatch;
 use crate::strategies::Strategies;
@@ -79,7 +79,7 @@ pub struct SimulatedBatch<'a> {
     pub shape: &'a BatchShape,
     strategies: &'a Strategies,
     /// Many candidate sizes ask for the same packing.
-    cache: RefCell<HashMap<Packing, Rows>>,
+    cache: RefCell<HashMap<Packing, PassSize>>,
 }
 
 /// All that the micro-batches of a batch depend on.
@@ -88,7 +88,7 @@ struct Packing {
     is_prefill: bool,
     parts: usize,
     workers: usize,
-    limits: Limits,
+    limits: BatchLimits,
 }
 
 impl<'a> SimulatedBatch<'a> {
@@ -98,16 +98,16 @@ impl<'a> SimulatedBatch<'a> {
 
     /// Returns one worker's work on one of `parts` equal parts of the batch. The tokens are the mean over the workers,
     /// and the count of micro-batches is the busiest worker's.
-    pub fn micro_batches(&self, parts: usize, workers: GroupShape, limits: Limits) -> Result<Rows> {
+    pub fn micro_batches(&self, parts: usize, workers: GroupShape, limits: BatchLimits) -> Result<PassSize> {
         self.cached(Packing { is_prefill: false, parts, workers: workers.size(), limits })
     }
 
     /// Returns one worker's work in prefilling the prompts.
-    pub fn prefill_batches(&self, workers: GroupShape, limits: Limits) -> Result<Rows> {
+    pub fn prefill_batches(&self, workers: GroupShape, limits: BatchLimits) -> Result<PassSize> {
         self.cached(Packing { is_prefill: true, parts: 1, workers: workers.size(), limits })
     }
 
-    fn cached(&self, packing: Packing) -> Result<Rows> {
+    fn cached(&self, packing: Packing) -> Result<PassSize> {
         if let Some(rows) = self.cache.borrow().get(&packing) {
             return Ok(*rows);
         }
@@ -126,12 +126,12 @@ impl<'a> SimulatedBatch<'a> {
         (self.shape.prompt(*row), response.clone().unwrap_or_else(sampled))
     }
 
-    fn simulate(&self, packing: Packing) -> Result<Rows> {
+    fn simulate(&self, packing: Packing) -> Result<PassSize> {
         let Packing { is_prefill, parts, workers, limits } = packing;
         let count = if is_prefill { self.shape.rows } else { self.shape.sequence_count() };
         let simulated_parts = parts.min(MAX_SIMULATED);
         let simulated_workers = workers.min(MAX_SIMULATED);
-        let mut total = Rows::default();
+        let mut total = PassSize::default();
         for part in 0..simulated_parts {
             let indices = count * part / parts..(count * (part + 1)).div_ceil(parts);
             let of_simulated_workers = (indices.len() * simulated_workers).div_ceil(workers);
@@ -150,9 +150,9 @@ impl<'a> SimulatedBatch<'a> {
                 let micro_batches = micro_batches(&own, limits);
                 for members in &micro_batches {
                     let members: Vec<Sequence> = members.iter().map(|&index| own[index]).collect();
-                    let pack = Pack::new(&members, limits.share_prefixes)?;
+                    let pack = PackedBatch::new(&members, limits.share_prefixes)?;
                     total.tokens += weight * pack.token_count() as f64;
-                    total.pairs += weight * pack.pairs() as f64;
+                    total.pairs += weight * pack.attention_pairs() as f64;
                 }
                 total.outputs += weight * own.iter().map(|sequence| sequence.response.len()).sum::<usize>() as f64;
                 most_micro_batches = most_micro_batches.max(micro_batches.len());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rlhf_model::{GroupShape, Hardware, Messages};
+use rlhf_model::{Collectives, GroupShape, Hardware};
 use rlhf_track::statistics::GB;
 use serde::Serialize;
 
@@ -93,7 +93,7 @@ impl Ledger {
         purpose: &'static str,
         collective: Collective,
         group: GroupShape,
-        messages: Messages,
+        messages: Collectives,
     ) {
         if group.size() == 1 || messages.bytes == 0.0 {
             return;

@@ -3,8 +3,8 @@
 use anyhow::{Result, bail, ensure};
 use rlhf_core::Sharded;
 use rlhf_model::{
-    Bytes, ClassifierConfig, Config as ModelConfig, DType, EngineConfig, Footprint, Head, Hold, MicroBatch, Options,
-    ShardingShape, Training,
+    ClassifierConfig, DType, EngineConfig, Footprint, Head, Hold, MicroBatchSize, ModelConfig, ModelOptions,
+    ShardingShape, Training, WeightBytes,
 };
 use rlhf_track::statistics::GB;
 
@@ -52,16 +52,16 @@ pub struct MemoryEstimate {
 
 pub(super) struct ModelLoad<'a> {
     pub config: &'a ModelConfig,
-    pub options: &'a Options<'a>,
+    pub options: &'a ModelOptions<'a>,
     /// Whether its frozen weights are the actor's, and so already counted.
     pub shares_frozen_weights: bool,
     pub offloads_optimizer: bool,
-    pub micro_batch: MicroBatch,
+    pub micro_batch: MicroBatchSize,
 }
 
 pub(super) struct SamplingLoad<'a> {
     pub config: &'a ModelConfig,
-    pub options: &'a Options<'a>,
+    pub options: &'a ModelOptions<'a>,
     pub engine: &'a EngineConfig,
     /// The prompts over all ranks.
     pub prompts: PromptBatch,
@@ -98,7 +98,7 @@ impl MemoryEstimate {
         }
     }
 
-    fn footprint(&self, config: &ModelConfig, options: &Options) -> Result<Footprint> {
+    fn footprint(&self, config: &ModelConfig, options: &ModelOptions) -> Result<Footprint> {
         Footprint::on(self.layout.hardware(), &self.layout.partition(config)?, options)
     }
 
@@ -106,7 +106,7 @@ impl MemoryEstimate {
         let options = model.options;
         // A forward pass with no backward keeps no more activations than one with activation checkpointing.
         let recompute = options.recompute || options.training == Training::Frozen;
-        let footprint = self.footprint(model.config, &Options { recompute, ..options.clone() })?;
+        let footprint = self.footprint(model.config, &ModelOptions { recompute, ..options.clone() })?;
         self.tokenizer = self.tokenizer.max(TOKENIZER_BYTES_PER_TOKEN * model.config.vocabulary as u64);
 
         let layout = self.layout;
@@ -146,7 +146,7 @@ impl MemoryEstimate {
             + self.gradient_buckets(&footprint)
             + self.fetched_weights(&footprint, options)
             + self.gathered_weights(&footprint, options.hold == Hold::Weights)
-            + footprint.pass(model.micro_batch);
+            + footprint.training_bytes(model.micro_batch);
         self.gradients = self.gradients.max(gradients);
         self.transient = self.transient.max(update);
         Ok(())
@@ -169,7 +169,7 @@ impl MemoryEstimate {
     }
 
     /// Returns the GPU's working copy of offloaded weights.
-    fn fetched_weights(&self, footprint: &Footprint, options: &Options) -> u64 {
+    fn fetched_weights(&self, footprint: &Footprint, options: &ModelOptions) -> u64 {
         if options.offload && self.layout.is_gpu() {
             self.layout.bytes_per_rank(footprint, Sharded::Parameters, |bytes| bytes.working)
         } else {
@@ -189,15 +189,16 @@ impl MemoryEstimate {
         footprint.outer.working + (1 + u64::from(self.layout.plan.prefetch)) * footprint.block.working
     }
 
-    pub(super) fn add_reward_model(&mut self, config: &ClassifierConfig, micro_batch: MicroBatch) -> Result<()> {
+    pub(super) fn add_reward_model(&mut self, config: &ClassifierConfig, micro_batch: MicroBatchSize) -> Result<()> {
         let Some(decoder) = config.decoder() else {
             // An encoder is small, and every rank holds all of it.
             self.resident += config.parameters * size_of::<f32>() as u64;
             return Ok(());
         };
-        let footprint = self.footprint(decoder, &Options::new(Head::Labels(config.labels.len()), Training::Frozen))?;
-        self.resident += self.layout.bytes_per_rank(&footprint, Sharded::Parameters, Bytes::total);
-        let scoring = self.gathered_weights(&footprint, false) + footprint.prompt_pass(micro_batch, 0);
+        let footprint =
+            self.footprint(decoder, &ModelOptions::new(Head::Labels(config.labels.len()), Training::Frozen))?;
+        self.resident += self.layout.bytes_per_rank(&footprint, Sharded::Parameters, WeightBytes::total);
+        let scoring = self.gathered_weights(&footprint, false) + footprint.prefill_bytes(micro_batch, 0);
         self.transient = self.transient.max(scoring);
         Ok(())
     }
@@ -239,8 +240,8 @@ impl MemoryEstimate {
     pub(super) fn add_sampling(&mut self, sampling: SamplingLoad) -> Result<()> {
         let SamplingLoad { config, options, engine, prompts, n, lag } = sampling;
         let is_gpu = self.layout.is_gpu();
-        let footprint = self.footprint(config, &Options { recompute: true, ..options.clone() })?;
-        let longest_sequence = engine.tokens_for_one(prompts.longest);
+        let footprint = self.footprint(config, &ModelOptions { recompute: true, ..options.clone() })?;
+        let longest_sequence = engine.cache_tokens_for_one(prompts.longest);
         let one_response = footprint.cache.bytes(longest_sequence, 1);
         self.require_cache_for(one_response, engine)?;
 
@@ -248,23 +249,23 @@ impl MemoryEstimate {
         if is_gpu || lag > 0 {
             // The batch then holds the experts that the sampler chose, for route replay.
             let tokens = (prompts.count as u64).saturating_mul((prompts.longest + n * engine.max_new_tokens) as u64);
-            self.batch += tokens.saturating_mul(footprint.routed_token).min(MAX_BYTES);
+            self.batch += tokens.saturating_mul(footprint.routes_per_token).min(MAX_BYTES);
         }
 
         let own_prompts = prompts.count.div_ceil(self.layout.groups().data_parallel().size());
-        let cached_tokens = engine.most_tokens(prompts.longest, own_prompts, n);
-        let cache = footprint.cache.bytes(cached_tokens, engine.most_sequences(own_prompts * n, false));
+        let cached_tokens = engine.max_cache_tokens(prompts.longest, own_prompts, n);
+        let cache = footprint.cache.bytes(cached_tokens, engine.max_cached_sequences(own_prompts * n, false));
         let cache = cache.min(engine.cache_bytes as u64);
 
         let decode_rows = (own_prompts * n).min(engine.limits.sequences);
         let prefill_tokens = (prompts.longest * own_prompts).min(engine.limits.tokens).max(prompts.longest);
         // A preempted response is prefilled again together with its prompt.
-        let prefill = MicroBatch { tokens: prefill_tokens, longest: longest_sequence.min(prefill_tokens) };
-        let mut without_cache = footprint.prompt_pass(prefill, decode_rows.min(own_prompts));
+        let prefill = MicroBatchSize { tokens: prefill_tokens, longest: longest_sequence.min(prefill_tokens) };
+        let mut without_cache = footprint.prefill_bytes(prefill, decode_rows.min(own_prompts));
         if engine.graphs {
-            self.decode_buffers = self.decode_buffers.max(footprint.decoding(decode_rows));
+            self.decode_buffers = self.decode_buffers.max(footprint.decode_bytes(decode_rows));
         } else {
-            without_cache += footprint.decoding(decode_rows);
+            without_cache += footprint.decode_bytes(decode_rows);
         }
         // Asynchronous rollouts on a GPU have a whole copy of the weights, and so gather and fetch nothing.
         if lag == 0 || !is_gpu {
@@ -384,6 +385,6 @@ impl MemoryEstimate {
 }
 
 /// Selects the trained weights in the compute precision.
-fn trained_working_copy(bytes: Bytes) -> u64 {
+fn trained_working_copy(bytes: WeightBytes) -> u64 {
     bytes.working - bytes.frozen
 }

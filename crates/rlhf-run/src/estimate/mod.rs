@@ -8,7 +8,7 @@ mod time;
 
 use anyhow::{Result, ensure};
 use rlhf_core::Sharded;
-use rlhf_model::{Footprint, MicroBatch};
+use rlhf_model::{Footprint, MicroBatchSize};
 use rlhf_settings::{Hold, Learning, Objective, Recompute};
 
 pub(crate) use self::batch::{BatchShape, SimulatedBatch};
@@ -29,7 +29,7 @@ pub fn memory(spec: &RunSpec) -> Result<MemoryEstimate> {
     check_sequence_parallelism(spec)?;
 
     let mut memory = MemoryEstimate::new(spec.layout, settings.guard.rollback);
-    let micro_batch_of = |tokens| MicroBatch { tokens, longest: spec.data.longest_sequence };
+    let micro_batch_of = |tokens| MicroBatchSize { tokens, longest: spec.data.longest_sequence };
     for (role, config) in spec.decoders() {
         let learning = role.learning(settings);
         let has_actors_base = spec.models.auxiliary.get(role).is_some_and(|model| model.has_actors_base);
@@ -85,7 +85,7 @@ fn check_sequence_parallelism(spec: &RunSpec) -> Result<()> {
     }
     for (role, config) in spec.decoders() {
         ensure!(
-            !config.recurs(),
+            !config.is_recurrent(),
             "ulysses cannot divide a sequence among ranks in a {} model, whose recurrent layers read it in order; \
              leave that plugin out",
             config.model_type()
@@ -131,9 +131,9 @@ fn micro_batches(spec: &RunSpec, rows: usize, learning: &Learning) -> MicroBatch
 pub(crate) fn check_sampling_fits(sampling: &SamplingJob) -> Result<()> {
     let SamplingJob { job, data, rewards, responses_per_prompt } = sampling;
     let engine = &engine_config(&job.settings, job.layout.hardware());
-    let micro_batch = MicroBatch { tokens: engine.limits.tokens, longest: data.longest_sequence() };
+    let micro_batch = MicroBatchSize { tokens: engine.limits.tokens, longest: data.longest_sequence() };
     let mut memory = inference_memory(job, micro_batch)?;
-    if let Some(model) = rewards.learned() {
+    if let Some(model) = rewards.reward_model() {
         memory.add_reward_model(&model.config, micro_batch)?;
     }
     memory.add_sampling(SamplingLoad {
@@ -150,10 +150,10 @@ pub(crate) fn check_sampling_fits(sampling: &SamplingJob) -> Result<()> {
 /// Refuses to serve a model that does not fit in memory. The KV cache is not counted.
 pub(crate) fn check_serving_fits(job: &Job, longest_sequence: usize) -> Result<()> {
     let tokens = engine_config(&job.settings, job.layout.hardware()).limits.tokens;
-    inference_memory(job, MicroBatch { tokens, longest: longest_sequence.min(tokens) })?.require_fit(&[])
+    inference_memory(job, MicroBatchSize { tokens, longest: longest_sequence.min(tokens) })?.require_fit(&[])
 }
 
-fn inference_memory(job: &Job, micro_batch: MicroBatch) -> Result<MemoryEstimate> {
+fn inference_memory(job: &Job, micro_batch: MicroBatchSize) -> Result<MemoryEstimate> {
     let mut memory = MemoryEstimate::new(job.layout, false);
     memory.add_model(ModelLoad {
         config: &job.actor.config,
@@ -195,7 +195,9 @@ pub fn describe_sizes(spec: &RunSpec) -> Result<String> {
         if let Some(cache) = cache {
             sizes.push(cache);
             // A model with only recurrent layers caches nothing for each token.
-            if let Some(tokens) = (engine.cache_bytes as u64).checked_div(actor_footprint(spec)?.cache.token()) {
+            if let Some(tokens) =
+                (engine.cache_bytes as u64).checked_div(actor_footprint(spec)?.cache.bytes_per_token())
+            {
                 sizes.push(format!("(up to {tokens} tokens)"));
             }
         }

@@ -19,7 +19,7 @@ const OFFLOAD_WEIGHTS: &str = "actor.param_offload=true critic.param_offload=tru
 pub fn check_fits_here(spec: &RunSpec, world: World) -> Result<()> {
     if spec.layout.is_gpu() {
         let memory = memory(spec)?;
-        let needed = (memory.offloaded + memory.batch) * world.placement.ranks_here as u64;
+        let needed = (memory.offloaded + memory.batch) * world.placement.local_world_size as u64;
         let available = host_memory::available();
         ensure!(
             needed <= available,

@@ -5,7 +5,9 @@
 
 use anyhow::Result;
 use rlhf_core::Sharded;
-use rlhf_model::{Config as ModelConfig, Cost, Costs, Footprint, Head, Hold, Messages, Options, Rows, Training};
+use rlhf_model::{
+    Collectives, CostModel, Footprint, Head, Hold, ModelConfig, ModelOptions, PassCost, PassSize, Training,
+};
 use rlhf_settings::{Objective, Settings};
 
 use super::batch::SimulatedBatch;
@@ -25,7 +27,7 @@ pub fn step_time(spec: &RunSpec, batch: &SimulatedBatch, rates: Rates) -> Result
     let mut ledger = Ledger::new(layout, rates);
     let share_results = |ledger: &mut Ledger, bytes_per_token: f64| {
         let bytes = bytes_per_token * batch.shape.response_tokens() as f64;
-        ledger.send("batch", AllGather, layout.groups().data_parallel(), Messages { count: 2.0, bytes });
+        ledger.send("batch", AllGather, layout.groups().data_parallel(), Collectives { count: 2.0, bytes });
     };
 
     for (role, config) in spec.decoders() {
@@ -38,7 +40,7 @@ pub fn step_time(spec: &RunSpec, batch: &SimulatedBatch, rates: Rates) -> Result
             let limits = micro_batch_limits(learning, settings, layout.hardware());
             let rows = batch.micro_batches(parts, layout.groups().workers(), limits)?;
             let ranks = layout.plan.sequence_ranks as f64;
-            anyhow::Ok(Rows {
+            anyhow::Ok(PassSize {
                 tokens: rows.tokens / ranks,
                 outputs: rows.outputs / ranks,
                 pairs: rows.pairs / ranks,
@@ -67,8 +69,8 @@ pub fn step_time(spec: &RunSpec, batch: &SimulatedBatch, rates: Rates) -> Result
         let group = layout.groups().data_parallel();
         let limits = micro_batch_limits(&settings.actor.learning, settings, layout.hardware());
         let outputs = batch.shape.sequence_count() as f64 / group.size() as f64;
-        let rows = Rows { outputs, ..batch.micro_batches(1, group, limits)? };
-        let model = ModelOnRank::new(layout, decoder, &Options::new(Head::Score, Training::Frozen))?;
+        let rows = PassSize { outputs, ..batch.micro_batches(1, group, limits)? };
+        let model = ModelOnRank::new(layout, decoder, &ModelOptions::new(Head::Score, Training::Frozen))?;
         // A reward model reads whole sequences, even under sequence parallelism.
         ModelOnRank { splits_sequences: false, ..model }.forward(&mut ledger, rows, 1.0);
     }
@@ -86,8 +88,8 @@ fn scored_fraction(spec: &RunSpec, role: Role, mini_batches: usize) -> f64 {
     }
 }
 
-fn fraction_of(rows: Rows, fraction: f64) -> Rows {
-    Rows {
+fn fraction_of(rows: PassSize, fraction: f64) -> PassSize {
+    PassSize {
         passes: (fraction * rows.passes).ceil(),
         tokens: fraction * rows.tokens,
         outputs: fraction * rows.outputs,
@@ -100,20 +102,20 @@ struct ModelOnRank {
     layout: Layout,
     layers: f64,
     footprint: Footprint,
-    costs: Costs,
+    costs: CostModel,
     hold: Hold,
     /// Whether sequence parallelism applies to its micro-batches.
     splits_sequences: bool,
 }
 
 impl ModelOnRank {
-    fn new(layout: Layout, config: &ModelConfig, options: &Options) -> Result<Self> {
+    fn new(layout: Layout, config: &ModelConfig, options: &ModelOptions) -> Result<Self> {
         let partition = layout.partition(config)?;
         Ok(Self {
             layout,
             layers: config.layers as f64,
             footprint: Footprint::on(layout.hardware(), &partition, options)?,
-            costs: Costs::on(layout.hardware(), &partition, options)?,
+            costs: CostModel::on(layout.hardware(), &partition, options)?,
             hold: options.hold,
             splits_sequences: true,
         })
@@ -128,35 +130,40 @@ impl ModelOnRank {
         let passes = if self.hold == Hold::Weights { 1.0 } else { passes };
         for group in self.layout.parameter_groups(&self.footprint, |bytes| bytes.working) {
             let bytes = repeats * (passes * (group.bytes - group.outer_bytes) as f64 + group.outer_bytes as f64);
-            let messages = Messages { count: repeats * passes * self.layers, bytes };
+            let messages = Collectives { count: repeats * passes * self.layers, bytes };
             ledger.send("weights", AllGather, group.sharding.shards, messages);
         }
     }
 
     /// Enters the collectives of tensor and expert parallelism within the layers.
-    fn send_activations(&self, ledger: &mut Ledger, cost: Cost, repeats: f64) {
+    fn send_activations(&self, ledger: &mut Ledger, cost: PassCost, repeats: f64) {
         let groups = self.layout.groups();
-        ledger.send("tensor", AllReduce, groups.tensor(), repeated(cost.summed, repeats));
-        ledger.send("tensor", AllGather, groups.tensor(), repeated(cost.gathered, repeats));
-        ledger.send("experts", AllToAll, groups.experts(), repeated(cost.routed, repeats));
+        ledger.send("tensor", AllReduce, groups.tensor(), repeated(cost.tensor_all_reduce, repeats));
+        ledger.send("tensor", AllGather, groups.tensor(), repeated(cost.logits_all_gather, repeats));
+        ledger.send("experts", AllToAll, groups.experts(), repeated(cost.expert_all_to_all, repeats));
     }
 
     /// Enters the forward or the backward passes of some micro-batches.
-    fn run_passes(&self, ledger: &mut Ledger, phase: &'static str, cost: Cost, weight_bytes: f64, repeats: f64) {
+    fn run_passes(&self, ledger: &mut Ledger, phase: &'static str, cost: PassCost, weight_bytes: f64, repeats: f64) {
         ledger.compute(phase, Computation { flops: repeats * cost.flops, weight_bytes, cache_bytes: 0.0 });
         self.send_activations(ledger, cost, repeats);
         if self.splits_sequences {
-            ledger.send("attention", AllToAll, self.layout.groups().sequence(), repeated(cost.traded, repeats));
+            ledger.send(
+                "attention",
+                AllToAll,
+                self.layout.groups().sequence(),
+                repeated(cost.sequence_all_to_all, repeats),
+            );
         }
     }
 
-    fn forward(&self, ledger: &mut Ledger, rows: Rows, repeats: f64) {
+    fn forward(&self, ledger: &mut Ledger, rows: PassSize, repeats: f64) {
         self.gather_weights(ledger, repeats, rows.passes);
         let weight_bytes = repeats * rows.passes * self.footprint.all.working as f64;
         self.run_passes(ledger, "scoring", self.costs.forward(rows), weight_bytes, repeats);
     }
 
-    fn update(&self, ledger: &mut Ledger, rows: Rows, updates: f64) {
+    fn update(&self, ledger: &mut Ledger, rows: PassSize, updates: f64) {
         let weights = self.footprint.all.working;
         // A backward pass also reads and writes every gradient, which is what makes a small micro-batch slow.
         let weights_and_gradients = weights + 2 * self.footprint.all.trainable;
@@ -172,8 +179,8 @@ impl ModelOnRank {
         let reduces_each_micro_batch = plan.sharded >= Sharded::Gradients && self.hold == Hold::Nothing;
         let reductions = if reduces_each_micro_batch { micro_batches } else { 1.0 };
         let per_update =
-            |count: f64, bytes: f64| Messages { count: updates * count * self.layers, bytes: updates * bytes };
-        let replicated = per_update(reductions, reductions * self.costs.copies);
+            |count: f64, bytes: f64| Collectives { count: updates * count * self.layers, bytes: updates * bytes };
+        let replicated = per_update(reductions, reductions * self.costs.replicated_gradient_bytes);
         ledger.send("gradients", AllReduce, self.layout.groups().tensor(), replicated);
 
         let width = if plan.bfloat16_gradients { 0.5 } else { 1.0 };
@@ -208,7 +215,7 @@ impl ModelOnRank {
         let tokens = responses * (response_length - 1) as f64;
         let mean_context = prompt_length + response_length / 2;
         let steps = waves * (response_length - 1) as f64;
-        let decode = Rows { passes: steps, tokens, outputs: tokens, pairs: tokens * mean_context as f64 };
+        let decode = PassSize { passes: steps, tokens, outputs: tokens, pairs: tokens * mean_context as f64 };
 
         self.gather_weights(ledger, 1.0, if layout.plan.gather_for_sampling { 1.0 } else { prefill.passes + steps });
         let weights = self.footprint.all.working as f64;
@@ -223,15 +230,15 @@ impl ModelOnRank {
         if tokens > 0.0 {
             // The rows that pad a decode batch are communicated too.
             let batch_size = (responses / waves).ceil();
-            let padding = layout.hardware().decoding_rows(batch_size as usize) as f64 / batch_size;
-            cost.summed.bytes *= padding;
-            cost.gathered.bytes *= padding;
+            let padding = layout.hardware().padded_decode_rows(batch_size as usize) as f64 / batch_size;
+            cost.tensor_all_reduce.bytes *= padding;
+            cost.logits_all_gather.bytes *= padding;
             if layout.is_gpu() {
                 // A CUDA graph needs fixed sizes, so decoding all-gathers the experts' inputs instead of an all-to-all.
-                let own = self.costs.gathered_for_experts(decode);
+                let own = self.costs.expert_decode_collectives(decode);
                 let bytes = padding * own.bytes * layout.groups().experts().size() as f64;
-                ledger.send("experts", AllGather, layout.groups().experts(), Messages { bytes, ..own });
-                cost.routed = Messages::default();
+                ledger.send("experts", AllGather, layout.groups().experts(), Collectives { bytes, ..own });
+                cost.expert_all_to_all = Collectives::default();
             }
         }
         let cache_bytes = tokens * self.footprint.cache.bytes(mean_context, 1) as f64;
@@ -241,6 +248,6 @@ impl ModelOnRank {
     }
 }
 
-fn repeated(messages: Messages, repeats: f64) -> Messages {
-    Messages { count: repeats * messages.count, bytes: repeats * messages.bytes }
+fn repeated(messages: Collectives, repeats: f64) -> Collectives {
+    Collectives { count: repeats * messages.count, bytes: repeats * messages.bytes }
 }

@@ -2,10 +2,10 @@
 
 use anyhow::{Result, bail, ensure};
 use rlhf_core::Needs;
-use rlhf_dist::Group;
+use rlhf_dist::ProcessGroup;
 use rlhf_rollout::Dataset;
 use rlhf_settings::{DraftSettings, Settings};
-use rlhf_train::ppo::Algorithm;
+use rlhf_train::ppo::PpoAlgorithm;
 
 use crate::folder;
 use crate::spec::{ModelSpecs, Role};
@@ -60,7 +60,7 @@ fn check_mini_batch(role: Role, settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-pub fn check_ppo(draft: &DraftSettings, algorithm: &Algorithm, train: &Dataset) -> Result<()> {
+pub fn check_ppo(draft: &DraftSettings, algorithm: &PpoAlgorithm, train: &Dataset) -> Result<()> {
     let settings = &draft.settings;
     if train.rows_with_log_probs() > 0 {
         check_stored_temperature(train, settings.rollout.temperature)?;
@@ -85,7 +85,7 @@ pub fn check_ppo(draft: &DraftSettings, algorithm: &Algorithm, train: &Dataset) 
 
 /// Stored log-probabilities are valid only at the temperature at which they were sampled.
 fn check_stored_temperature(train: &Dataset, temperature: f64) -> Result<()> {
-    for source in train.sources() {
+    for source in train.files() {
         let Some(provenance) = &source.provenance else { continue };
         let sampled = provenance.temperature;
         ensure!(
@@ -99,9 +99,9 @@ fn check_stored_temperature(train: &Dataset, temperature: f64) -> Result<()> {
 }
 
 /// Each rank reads the data for itself, perhaps from its own node's disk.
-pub fn check_ranks_read_same_data(train: &Dataset, val: Option<&Dataset>, world: Group) -> Result<()> {
+pub fn check_ranks_read_same_data(train: &Dataset, val: Option<&Dataset>, world: ProcessGroup) -> Result<()> {
     let own = [Some(train), val].map(|data| data.map(|data| data.fingerprint().to_owned()));
-    let hashes = world.exchange(own)?;
+    let hashes = world.all_gather_object(own)?;
     match hashes.iter().position(|other| *other != hashes[0]) {
         Some(rank) => bail!("rank {rank} read other rows than rank 0 did; give every host the same data files"),
         None => Ok(()),

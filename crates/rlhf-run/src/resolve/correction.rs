@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use rlhf_model::Hardware;
 use rlhf_settings::{BypassLoss, DraftSettings, Importance};
-use rlhf_train::correction::Correction;
+use rlhf_train::correction::RolloutCorrection;
 use rlhf_train::ppo::OldPolicySpec;
 
 use crate::plugins::ObjectivePlugins;
@@ -24,7 +24,8 @@ pub fn resolve_ppo(
         || !settings.algorithm.rejection.is_empty()
         || settings.algorithm.bypass;
     let reports_mismatch = !data.is_offline && settings.rollout.recompute_log_probs;
-    let correction = if changes_loss || reports_mismatch { Some(Correction::new(&settings.algorithm)?) } else { None };
+    let correction =
+        if changes_loss || reports_mismatch { Some(RolloutCorrection::new(&settings.algorithm)?) } else { None };
     let old_policy = OldPolicySpec::new(settings, algorithm.advantage.descriptor(), correction.as_ref(), hardware);
     Ok(Some(PpoSpec { correction, old_policy }))
 }

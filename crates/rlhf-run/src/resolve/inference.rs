@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use rlhf_dist::World;
 use rlhf_model::ModelUse;
-use rlhf_rollout::{Dataset, Use};
+use rlhf_rollout::{DataPurpose, Dataset};
 use rlhf_settings::{Command, Inputs, Objective, RunFacts};
 use rlhf_track::console;
 
@@ -28,7 +28,7 @@ pub fn rollout(inputs: &Inputs, world: World) -> Result<SamplingJob> {
         "these settings are for `rlhf {}`; to sample from that run's model, set model.path to it in their place",
         objective.command()
     );
-    let data = resolver.load_data(Use::Rollout)?;
+    let data = resolver.load_data(DataPurpose::Rollout)?;
     limits::check_rollout(&data, &resolver.draft.settings)?;
     resolver.finish_sampling(Command::Rollout, data)
 }
@@ -36,13 +36,13 @@ pub fn rollout(inputs: &Inputs, world: World) -> Result<SamplingJob> {
 pub fn evaluation(inputs: &Inputs, world: World) -> Result<EvalJob> {
     let mut resolver = Resolver::open_for_inference(inputs, world)?;
     if resolver.draft.settings.objective == Objective::Ppo {
-        let data = resolver.load_data(Use::Validation)?;
+        let data = resolver.load_data(DataPurpose::Validation)?;
         limits::check_validation(&data, &resolver.draft.settings)?;
         return Ok(EvalJob::ByRewards(resolver.finish_sampling(Command::Eval, data)?.into()));
     }
     let plugins = plugins::start_objective(&mut resolver.draft, &resolver.registry)?;
     let auxiliary = resolver.locate_auxiliary_models(&plugins)?;
-    let data = resolver.load_data(Use::Validation)?;
+    let data = resolver.load_data(DataPurpose::Validation)?;
     if !data.is_offline {
         limits::check_validation(&data, &resolver.draft.settings)?;
     }
@@ -98,7 +98,7 @@ impl Resolver {
 
     fn finish_sampling(mut self, command: Command, data: Dataset) -> Result<SamplingJob> {
         let rewards = self.start_rewards(&[&data])?;
-        let reward_decoder = rewards.learned().and_then(|model| model.config.decoder());
+        let reward_decoder = rewards.reward_model().and_then(|model| model.config.decoder());
         self.check_kernels(SAMPLING, reward_decoder.map(|config| (config, ModelUse::default())).as_slice())?;
 
         let validates = command == Command::Eval;

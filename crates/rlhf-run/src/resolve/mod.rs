@@ -23,12 +23,12 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use rlhf_core::Sharded;
-use rlhf_data::{Shape, Tokenizer, absolute, builtin};
+use rlhf_data::{RowKind, Tokenizer, absolute_name, builtin};
 use rlhf_dist::World;
 use rlhf_host::Registry;
-use rlhf_model::{Cluster, Config as ModelConfig, Hardware, ModelUse, Ranks};
-use rlhf_rewards::Function;
-use rlhf_rollout::{Dataset, Preprocessor, Task, Use};
+use rlhf_model::{Cluster, Hardware, ModelConfig, ModelUse, Ranks};
+use rlhf_rewards::PythonReward;
+use rlhf_rollout::{DataPurpose, Dataset, Preprocessor, Task};
 use rlhf_settings::{Command, Data, DraftSettings, Inputs, Objective, ResolvedSettings, RunFacts, Settings};
 
 pub use self::inference::{EvalJob, evaluation, rollout, serving};
@@ -74,7 +74,7 @@ struct Resolver {
     task: Option<Arc<Task>>,
     /// They are started before the first data is read too, since they decide which columns are kept. An error in
     /// starting them is held back, because it matters only if some row needs a score.
-    reward_functions: Option<Result<Vec<Function>>>,
+    reward_functions: Option<Result<Vec<PythonReward>>>,
 }
 
 impl Resolver {
@@ -90,14 +90,14 @@ impl Resolver {
         let mut kernels = device::open(&draft.settings, world)?;
         let mut kernel_checker = None;
         if kernels.gpu().is_some() {
-            let checker = KernelChecker::new(kernels, &draft.settings.gpu, world.all)?;
+            let checker = KernelChecker::new(kernels, &draft.settings.gpu, world.group)?;
             kernels = checker.kernels.clone();
             kernel_checker = Some(checker);
         }
 
         let topology = parallel::measure_topology(world, &*kernels, &mut draft)?;
         let (strategies, layout) = parallel::plan(topology, &mut draft, &registry, &actor.config)?;
-        let ranks = Ranks::new(world.all, layout.plan, kernels.device())?;
+        let ranks = Ranks::new(world.group, layout.plan, kernels.device())?;
         ensure!(
             !draft.settings.model.int8 || !layout.is_gpu(),
             "model.int8 needs the CPU; leave it out, or set device=cpu"
@@ -105,7 +105,7 @@ impl Resolver {
 
         let template_reads_clock = template_time::is_needed(&draft.settings, &tokenizer);
         if template_reads_clock {
-            template_time::pin(&mut draft.settings, &mut tokenizer, world.all)?;
+            template_time::pin(&mut draft.settings, &mut tokenizer, world.group)?;
         }
         Ok(Self {
             draft,
@@ -125,19 +125,19 @@ impl Resolver {
     }
 
     /// Reads and checks a dataset.
-    fn load_data(&mut self, purpose: Use) -> Result<Dataset> {
+    fn load_data(&mut self, purpose: DataPurpose) -> Result<Dataset> {
         self.start_task()?;
         let keeps_columns = self.start_reward_functions();
         let asks_for_several_responses = self.draft.is_given("rollout.n") && self.draft.settings.rollout.n > 1;
         let settings = &mut self.draft.settings;
-        let filters_by_reward = purpose == Use::Training && settings.objective == Objective::Sft;
+        let filters_by_reward = purpose == DataPurpose::Training && settings.objective == Objective::Sft;
         let preprocessor = Preprocessor {
             data: Data { min_reward: settings.data.min_reward.filter(|_| filters_by_reward), ..settings.data.clone() },
             objective: settings.objective,
             max_length: settings.model.max_length,
             task_tools: self.task.as_deref().map(Task::tools),
             keeps_columns,
-            samples_responses: asks_for_several_responses && settings.objective.shape() == Shape::Prompts,
+            samples_responses: asks_for_several_responses && settings.objective.shape() == RowKind::Prompts,
             tokenizer: self.tokenizer.clone(),
             context: self.context_length,
             vocab_size: self.actor.config.vocabulary,
@@ -193,15 +193,15 @@ fn load_tokenizer(settings: &mut Settings, actor: &Pretrained) -> Result<Tokeniz
         tokenizer.stop_at_turn_end()?;
     }
     if let Some(template) = &mut settings.data.chat_template {
-        *template = absolute(template)?;
+        *template = absolute_name(template)?;
     }
-    tokenizer.require_room(actor.config.vocabulary, actor.name())?;
+    tokenizer.require_fits_embedding(actor.config.vocabulary, actor.name())?;
     Ok(tokenizer)
 }
 
 /// Stored settings must reproduce the run from any working directory, so every path in them is absolute.
-fn make_data_paths_absolute(data: &mut Data, purpose: Use) -> Result<()> {
-    let files = if purpose == Use::Validation {
+fn make_data_paths_absolute(data: &mut Data, purpose: DataPurpose) -> Result<()> {
+    let files = if purpose == DataPurpose::Validation {
         let example = builtin::ARITHMETIC_TEST;
         ensure!(
             !data.val_files.is_empty(),
@@ -217,7 +217,7 @@ fn make_data_paths_absolute(data: &mut Data, purpose: Use) -> Result<()> {
         &mut data.train_files
     };
     for name in files {
-        *name = absolute(name)?;
+        *name = absolute_name(name)?;
     }
     Ok(())
 }

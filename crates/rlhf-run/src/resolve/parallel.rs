@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use rlhf_core::{Plan, Sharded};
 use rlhf_dist::World;
 use rlhf_host::{Instance, Kind, Registry};
-use rlhf_model::{Config as ModelConfig, Footprint, Hardware, Head, Kernels, Options, Training};
+use rlhf_model::{Footprint, Hardware, Head, Kernels, ModelConfig, ModelOptions, Training};
 use rlhf_settings::DraftSettings;
 use rlhf_track::statistics::GB;
 
@@ -22,10 +22,10 @@ pub fn measure_topology(world: World, kernels: &dyn Kernels, draft: &mut DraftSe
     let own_memory = match (draft.settings.trainer.memory_gb, kernels.gpu()) {
         (Some(gb), _) => (gb * GB) as u64,
         (None, Some(gpu)) => gpu.memory()?.free,
-        (None, None) => host_memory::available() / world.placement.ranks_here as u64,
+        (None, None) => host_memory::available() / world.placement.local_world_size as u64,
     };
-    let memory = world.all.exchange(own_memory)?.into_iter().min().unwrap_or(own_memory);
-    let world_size = world.all.size();
+    let memory = world.group.all_gather_object(own_memory)?.into_iter().min().unwrap_or(own_memory);
+    let world_size = world.group.size();
     if draft.verl_cluster().is_some_and(|cluster| cluster.world_size != world_size) {
         let reason = "the launcher or --ranks decides how many ranks there are";
         draft.mark_unused(&["verl.nodes", "verl.ranks_per_node"], reason);
@@ -82,7 +82,7 @@ pub fn plan_with_named_strategies(
         strategies.insert(0, Instance::create(&ddp, &[])?);
     }
 
-    let footprint = Footprint::on(topology.hardware, actor, &Options::new(Head::Language, Training::Full))?;
+    let footprint = Footprint::on(topology.hardware, actor, &ModelOptions::new(Head::Language, Training::Full))?;
     let mut block_bytes = vec![footprint.block.working; actor.layers];
     block_bytes.push(footprint.outer.working);
     let mut cluster = rlhf_core::Cluster::default();

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use rlhf_data::Shape;
+use rlhf_data::RowKind;
 use rlhf_dist::World;
 use rlhf_host::Registry;
 use rlhf_kernels::gpu;
@@ -119,16 +119,17 @@ fn described_hardware(settings: &Settings) -> Result<Hardware> {
             Hardware::of(&*kernels).gpu_bytes.context("the device is no GPU")?
         }
     };
-    let replaces_attention = settings.gpu.use_reference.iter().any(|name| Hardware::ATTENTION.contains(&name.as_str()));
-    Ok(Hardware { precision, gpu_bytes: Some(gpu_bytes), replaces_attention })
+    let uses_reference_attention =
+        settings.gpu.use_reference.iter().any(|name| Hardware::ATTENTION.contains(&name.as_str()));
+    Ok(Hardware { precision, gpu_bytes: Some(gpu_bytes), uses_reference_attention })
 }
 
 /// Uses the real data if the settings name some that can be read here.
 fn workload(inputs: &Inputs, settings: &Settings, context_length: usize) -> Result<Workload> {
     let responses_per_row = match settings.objective.shape() {
-        Shape::Prompts => settings.rollout.n,
-        Shape::Demonstrations => 1,
-        Shape::Pairs => 2,
+        RowKind::Prompts => settings.rollout.n,
+        RowKind::Demonstrations => 1,
+        RowKind::Pairs => 2,
     };
     limits::check_step(settings.data.batch_size, responses_per_row)?;
     if !settings.data.train_files.is_empty() {
@@ -156,9 +157,9 @@ fn workload_at_limits(settings: &Settings, responses_per_row: usize, context_len
     let shape = settings.objective.shape();
     let prompt = settings.data.max_prompt_length;
     let response = settings.data.max_response_length;
-    let sequence = prompt + if shape == Shape::Pairs { 2 * response } else { response };
+    let sequence = prompt + if shape == RowKind::Pairs { 2 * response } else { response };
     let data = DataSpec {
-        is_offline: shape != Shape::Prompts,
+        is_offline: shape != RowKind::Prompts,
         has_rollout_log_probs: false,
         longest_prompt: prompt,
         longest_sequence: sequence,

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_core::Needs;
-use rlhf_host::{Descriptor, Instance, Kind, Registry, Spec};
+use rlhf_host::{Descriptor, Instance, Kind, PluginSpec, Registry};
 use rlhf_settings::{BypassLoss, DraftSettings, Objective, Slot};
-use rlhf_train::ppo::{Algorithm, Distillation, KlTerm};
+use rlhf_train::ppo::{Distillation, KlTerm, PpoAlgorithm};
 
 use crate::plugins::ObjectivePlugins;
 
@@ -37,7 +37,7 @@ pub fn start_objective(draft: &mut DraftSettings, registry: &Registry) -> Result
     }
 }
 
-fn start_ppo(draft: &mut DraftSettings, registry: &Registry) -> Result<Algorithm> {
+fn start_ppo(draft: &mut DraftSettings, registry: &Registry) -> Result<PpoAlgorithm> {
     let switches = draft.settings.algorithm.clone();
     let has_kl_in_loss = draft.settings.has_kl_in_loss();
     if has_kl_in_loss && !switches.kl_in_loss {
@@ -49,7 +49,7 @@ fn start_ppo(draft: &mut DraftSettings, registry: &Registry) -> Result<Algorithm
         override_slot(draft, "policy_loss", "gpg", "the loss is REINFORCE's (algorithm.bypass_loss)")?;
     }
     let has_teacher = draft.settings.teacher.path.is_some();
-    let algorithm = Algorithm {
+    let algorithm = PpoAlgorithm {
         advantage: start_one(draft, registry, "advantage")?,
         policy_loss: start_one(draft, registry, "policy_loss")?,
         kl_in_loss: has_kl_in_loss.then(|| start_kl_term(draft, registry, "kl")).transpose()?,
@@ -131,12 +131,12 @@ pub fn start_all(draft: &mut DraftSettings, registry: &Registry, key: &str) -> R
         let plugin =
             registry.find(spec, Some(slot.kind)).with_context(|| format!("plugins.{key}={spec} is not valid"))?;
         let params = [spec.params.clone(), separate_params(&slot, &plugin, draft)].concat();
-        let as_given = Spec { name: Some(plugin.name.clone()), params: params.clone(), ..Spec::default() };
+        let as_given = PluginSpec { name: Some(plugin.name.clone()), params: params.clone(), ..PluginSpec::default() };
         draft.secrets.hide_from_console(&format!("plugins.{key}"), as_given.to_string().into());
 
         let instance = start(&plugin, &params, draft.settings.reward.timeout)?;
         let path = spec.path.as_ref().map(std::path::absolute).transpose()?;
-        resolved.push(Spec { kind: None, path, name: Some(plugin.name), params: instance.params() });
+        resolved.push(PluginSpec { kind: None, path, name: Some(plugin.name), params: instance.params() });
         instances.push(instance);
     }
     draft.settings.plugins.slot(key)?.replace(resolved);
@@ -165,9 +165,9 @@ fn separate_params(slot: &Slot, plugin: &Descriptor, draft: &mut DraftSettings) 
 fn start(plugin: &Descriptor, params: &[(String, String)], reward_timeout: f64) -> Result<Instance> {
     let mut instance = Instance::create(plugin, params)?;
     if matches!(plugin.kind, Kind::Reward | Kind::Shaper) {
-        instance.limit_calls(Duration::from_secs_f64(reward_timeout), "reward.timeout")?;
+        instance.set_timeout(Duration::from_secs_f64(reward_timeout), "reward.timeout")?;
     } else {
-        instance.limit_calls(Duration::from_secs_f64(10.0 * reward_timeout), "ten times reward.timeout")?;
+        instance.set_timeout(Duration::from_secs_f64(10.0 * reward_timeout), "ten times reward.timeout")?;
     }
     Ok(instance)
 }

@@ -1,7 +1,9 @@
 //! Chooses and starts a job's rewards.
 
 use anyhow::Result;
-use rlhf_rewards::{Endpoint, Function, Judge, Learned, Native, Rewards, Scorer, locate_function};
+use rlhf_rewards::{
+    ClassifierReward, Judge, PluginReward, PythonReward, RewardEndpoint, Rewards, Scorer, locate_function,
+};
 use rlhf_rollout::Dataset;
 use rlhf_settings::Objective;
 use rlhf_track::console;
@@ -17,7 +19,7 @@ impl Resolver {
     pub(super) fn start_rewards(&mut self, datasets: &[&Dataset]) -> Result<Rewards> {
         let unscored_rows = || datasets.iter().flat_map(|data| data.unscored_rows());
         let plugins = start_all(&mut self.draft, &self.registry, "reward")?;
-        let mut rewards = Rewards::new(self.world.all);
+        let mut rewards = Rewards::new(self.world.group);
         let mut rows = unscored_rows().peekable();
         if rows.peek().is_none() {
             self.reward_functions = None;
@@ -26,26 +28,26 @@ impl Resolver {
 
         for plugin in plugins {
             let name = plugin.descriptor().name.clone();
-            rewards.add(&name, Scorer::Native(Native::named(plugin, &self.draft.settings)));
+            rewards.add(&name, Scorer::Plugin(PluginReward::named(plugin, &self.draft.settings)));
         }
         self.add_configured_rewards(&mut rewards)?;
 
         let settings = &self.draft.settings;
-        let task_scorer = self.task.as_ref().and_then(|task| task.scorer());
+        let task_scorer = self.task.as_ref().and_then(|task| task.reward_name());
         if rewards.is_empty() {
-            let mut rule = Native::by_source(settings);
+            let mut rule = PluginReward::by_source(settings);
             // An agent may return no score, and leave it to the built-in rules if every row has one.
             let mut every_row_has_a_rule =
-                || unscored_rows().all(|row| row.and_then(|row| rule.admit(&row, &self.registry)).is_ok());
+                || unscored_rows().all(|row| row.and_then(|row| rule.register_row(&row, &self.registry)).is_ok());
             if task_scorer.is_none() || (settings.has_agent() && every_row_has_a_rule()) {
-                rewards.add("rule", Scorer::Native(rule));
+                rewards.add("rule", Scorer::Plugin(rule));
             }
         }
         if let Some(name) = task_scorer {
             rewards.add(name, Scorer::Task);
         }
-        rewards.weigh(&settings.reward)?;
-        rewards.admit(rows, &self.registry)?;
+        rewards.set_weights(&settings.reward)?;
+        rewards.register_rows(rows, &self.registry)?;
 
         let applies_template = self.tokenizer.has_template() && settings.data.chat_template.is_none();
         if applies_template && rewards.functions().any(|function| function.expects_raw_prompts()) {
@@ -71,10 +73,10 @@ impl Resolver {
         let is_run_by_task = self.task.as_ref().is_some_and(|task| task.runs_reward_function());
         if is_named && !is_run_by_task && self.reward_functions.is_none() {
             let located = self.make_reward_function_paths_absolute();
-            let started = located.and_then(|()| Function::start_all(&self.draft.settings, self.reward_workers()));
+            let started = located.and_then(|()| PythonReward::start_all(&self.draft.settings, self.reward_workers()));
             self.reward_functions = Some(started);
         }
-        matches!(&self.reward_functions, Some(Ok(functions)) if functions.iter().any(Function::reads_columns))
+        matches!(&self.reward_functions, Some(Ok(functions)) if functions.iter().any(PythonReward::reads_columns))
     }
 
     fn reward_workers(&self) -> usize {
@@ -92,10 +94,10 @@ impl Resolver {
             let (files, adapter) = locate_with_adapter(path)?;
             *path = stored_name(&files, adapter.as_ref());
             let limits = micro_batch_limits(&settings.actor.learning, settings, self.layout.hardware());
-            let model = Learned::new(files, adapter, settings, limits, self.cluster.clone())?;
-            rewards.add("model", Scorer::Learned(model.into()));
+            let model = ClassifierReward::new(files, adapter, settings, limits, self.cluster.clone())?;
+            rewards.add("model", Scorer::Model(model.into()));
         }
-        if let Some(endpoint) = Endpoint::new(settings, workers)? {
+        if let Some(endpoint) = RewardEndpoint::new(settings, workers)? {
             rewards.add("http", Scorer::Endpoint(endpoint));
         }
         if let Some(file) = &mut settings.reward.judge.rubric_file {

@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 use rlhf_core::Sharded;
-use rlhf_dist::Group;
+use rlhf_dist::ProcessGroup;
 use rlhf_settings::{Hold, Recompute, Settings};
 use rlhf_track::statistics::GB;
 
@@ -39,8 +39,8 @@ struct Candidate {
 
 /// The micro-batch size and `hold` decide the order of floating-point sums, so a resumed run keeps those that it began
 /// with, even on a machine where it would choose others.
-pub fn keep_stored_sizes(settings: &mut Settings, world: Group) -> Result<()> {
-    let stored = world.lead(|| match folder::named(settings) {
+pub fn keep_stored_sizes(settings: &mut Settings, world: ProcessGroup) -> Result<()> {
+    let stored = world.broadcast_from_leader(|| match folder::named(settings) {
         Some(run) => Ok(Manifest::read(&run)?.map(|manifest| manifest.identity)),
         None => Ok(None),
     })?;
@@ -55,8 +55,8 @@ pub fn keep_stored_sizes(settings: &mut Settings, world: Group) -> Result<()> {
 }
 
 /// Like [`choose`], on ranks that must all choose alike though they may have different numbers of threads.
-pub fn choose_on_ranks(spec: &RunSpec, batch: &SimulatedBatch, world: Group) -> Result<RunSpec> {
-    let max_tokens = world.lead(|| Ok(saturating_micro_batch(spec.layout.hardware())))?;
+pub fn choose_on_ranks(spec: &RunSpec, batch: &SimulatedBatch, world: ProcessGroup) -> Result<RunSpec> {
+    let max_tokens = world.broadcast_from_leader(|| Ok(saturating_micro_batch(spec.layout.hardware())))?;
     choose_up_to(max_tokens, spec, batch)
 }
 
@@ -179,7 +179,7 @@ fn with_decode_batch_size(spec: &RunSpec) -> Result<RunSpec> {
         && settings.rollout.max_sequences.is_none()
     {
         let buffer_bytes = (gpu_bytes as f64 * MAX_DECODE_BUFFER_FRACTION) as u64;
-        let affordable = (buffer_bytes / estimate::actor_footprint(spec)?.decoding_row) as usize;
+        let affordable = (buffer_bytes / estimate::actor_footprint(spec)?.decode_per_sequence) as usize;
         let default = engine_config(&settings, spec.layout.hardware()).limits.sequences;
         settings.rollout.max_sequences = Some((affordable / 128 * 128).clamp(128, default));
     }

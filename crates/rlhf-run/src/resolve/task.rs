@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use rlhf_data::expand_home;
 use rlhf_rollout::Task;
-use rlhf_serve::Rules;
+use rlhf_serve::ServiceConfig;
 use rlhf_settings::{Objective, Settings};
 
 use super::Resolver;
@@ -34,7 +34,8 @@ impl Resolver {
         self.make_reward_function_paths_absolute()?;
 
         let settings = &self.draft.settings;
-        let rules = Rules::new(settings, self.tokenizer.clone(), self.actor.config.vocabulary, self.context_length)?;
+        let rules =
+            ServiceConfig::new(settings, self.tokenizer.clone(), self.actor.config.vocabulary, self.context_length)?;
         self.task = Some(Task::start(settings, rules)?.into());
         Ok(())
     }

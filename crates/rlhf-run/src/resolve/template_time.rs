@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use chrono::SubsecRound;
 use rlhf_data::{Tokenizer, reads_clock};
-use rlhf_dist::Group;
+use rlhf_dist::ProcessGroup;
 use rlhf_settings::{Section, Settings};
 use serde_json::Value;
 
@@ -31,13 +31,14 @@ fn model_reads_clock(name: &str) -> Result<bool> {
 }
 
 /// Unless the user has set `data.template_time`, sets it to the resumed run's time, or else to now.
-pub fn pin(settings: &mut Settings, tokenizer: &mut Tokenizer, world: Group) -> Result<()> {
+pub fn pin(settings: &mut Settings, tokenizer: &mut Tokenizer, world: ProcessGroup) -> Result<()> {
     let now = || chrono::Local::now().naive_local().trunc_subsecs(0);
-    let time = world.lead(|| Ok(stored_time(settings).unwrap_or_else(|| format!("{:?}", now()).into())))?;
+    let time =
+        world.broadcast_from_leader(|| Ok(stored_time(settings).unwrap_or_else(|| format!("{:?}", now()).into())))?;
     if settings.data.template_time.is_none() {
         settings.set(KEY, &time)?;
     }
-    tokenizer.set_clock(settings.data.template_time.unwrap_or_else(now));
+    tokenizer.pin_template_time(settings.data.template_time.unwrap_or_else(now));
     Ok(())
 }
 

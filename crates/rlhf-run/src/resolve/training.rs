@@ -8,7 +8,7 @@ use rlhf_dist::World;
 use rlhf_host::suggestion;
 use rlhf_model::ModelUse;
 use rlhf_rewards::Rewards;
-use rlhf_rollout::{Dataset, Order, Use};
+use rlhf_rollout::{BatchOrder, DataPurpose, Dataset};
 use rlhf_settings::{Command, DraftSettings, Inputs, Objective, RunFacts};
 use rlhf_track::Service;
 
@@ -24,12 +24,12 @@ pub fn training(inputs: &Inputs, world: World) -> Result<TrainingJob> {
     let mut plugins = plugins::start_objective(&mut resolver.draft, &resolver.registry)?;
     let auxiliary = resolver.locate_auxiliary_models(&plugins)?;
 
-    let train = resolver.load_data(Use::Training)?;
+    let train = resolver.load_data(DataPurpose::Training)?;
     let settings = &resolver.draft.settings;
     let validates = settings.val.only || !settings.data.val_files.is_empty();
-    let val = if validates { Some(resolver.load_data(Use::Validation)?) } else { None };
+    let val = if validates { Some(resolver.load_data(DataPurpose::Validation)?) } else { None };
 
-    let mut rewards = Rewards::new(world.all);
+    let mut rewards = Rewards::new(world.group);
     if resolver.draft.settings.objective == Objective::Ppo {
         let datasets: Vec<&Dataset> = [&train].into_iter().chain(&val).collect();
         rewards = resolver.start_rewards(&datasets)?;
@@ -39,14 +39,14 @@ pub fn training(inputs: &Inputs, world: World) -> Result<TrainingJob> {
     let settings = &resolver.draft.settings;
     limits::check_training(settings, &train, val.as_ref())?;
     let uses_groups = plugins.estimator_needs(Needs::GROUPS) || settings.algorithm.filter_groups.enable;
-    let mut order = Order::new(&train, train.is_offline && uses_groups, settings)?;
+    let mut order = BatchOrder::new(&train, train.is_offline && uses_groups, settings)?;
     for function in rewards.functions() {
         function.total_steps = order.steps;
         function.steps_per_epoch = order.steps_per_epoch();
     }
 
     let data = data_spec(&train, val.as_ref());
-    let reward_model = rewards.learned().map(|model| model.config.clone());
+    let reward_model = rewards.reward_model().map(|model| model.config.clone());
     let models = models::model_specs(&resolver.actor, &auxiliary, reward_model);
     let ppo = correction::resolve_ppo(&mut resolver.draft, &plugins, data, resolver.layout.hardware())?;
     checks::check_settings(&resolver.draft.settings, &models, validates)?;
@@ -54,9 +54,9 @@ pub fn training(inputs: &Inputs, world: World) -> Result<TrainingJob> {
         checks::check_ppo(&resolver.draft, algorithm, &train)?;
     }
     resolver.check_training_kernels(&models, data)?;
-    sizes::keep_stored_sizes(&mut resolver.draft.settings, world.all)?;
+    sizes::keep_stored_sizes(&mut resolver.draft.settings, world.group)?;
 
-    let has_external_plugins = rewards.plugins().chain(plugins.instances()).any(|(_, plugin)| plugin.is_loaded());
+    let has_external_plugins = rewards.plugins().chain(plugins.instances()).any(|(_, plugin)| plugin.is_from_file());
     let facts = RunFacts {
         is_offline: data.is_offline,
         samples: data.needs_sampling(),
@@ -76,10 +76,10 @@ pub fn training(inputs: &Inputs, world: World) -> Result<TrainingJob> {
     // The sizes come last, since choosing them means estimating the memory and time of the otherwise finished spec.
     let unsized_spec = RunSpec { settings: job.settings.clone(), data, models: models.into(), ppo, layout: job.layout };
     let batch = first_batch(&train, &mut order, &unsized_spec)?;
-    let spec = sizes::choose_on_ranks(&unsized_spec, &SimulatedBatch::new(&batch, &job.strategies), world.all)?;
+    let spec = sizes::choose_on_ranks(&unsized_spec, &SimulatedBatch::new(&batch, &job.strategies), world.group)?;
     job.settings = spec.settings.clone();
 
-    checks::check_ranks_read_same_data(&train, val.as_ref(), world.all)?;
+    checks::check_ranks_read_same_data(&train, val.as_ref(), world.group)?;
     Ok(TrainingJob { job, spec: Arc::new(spec), plugins, rewards, train, val, order, auxiliary, trackers })
 }
 
@@ -110,7 +110,7 @@ fn data_spec(train: &Dataset, val: Option<&Dataset>) -> DataSpec {
 }
 
 /// Returns the sequences of the first step, from which a step's time is predicted.
-pub(super) fn first_batch(train: &Dataset, order: &mut Order, spec: &RunSpec) -> Result<BatchShape> {
+pub(super) fn first_batch(train: &Dataset, order: &mut BatchOrder, spec: &RunSpec) -> Result<BatchShape> {
     let examples = train.examples(&order.peek(0).1)?;
     let examples = examples.iter().map(|example| &**example);
     Ok(BatchShape::of(examples, spec.settings.rollout.n, spec.settings.data.max_response_length))

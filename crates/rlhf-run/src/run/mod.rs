@@ -12,7 +12,7 @@ use rlhf_data::Tokenizer;
 use rlhf_dist::World;
 use rlhf_dist::interrupt::{self, Interrupted};
 use rlhf_track::console::{Bar, duration};
-use rlhf_track::{Metrics, Outcome, Record, Tracker};
+use rlhf_track::{Metrics, RunOutcome, StepRecord, Tracker};
 
 pub use self::start::train;
 use crate::checkpoint::{Best, Journal, Manifest, Occasion, State};
@@ -56,16 +56,16 @@ impl TrainingLoop<'_> {
         }
         // Ranks that end together must have no thread that is still communicating.
         let all_ranks_end = result.as_ref().err().is_none_or(|error| self.world.have_all_failed(&format!("{error:#}")));
-        if self.world.all.size() > 1 && all_ranks_end {
+        if self.world.group.size() > 1 && all_ranks_end {
             result = result.and(self.trainer.wait_for_rollouts());
         }
 
         let outcome = match &result {
-            Ok(()) => Outcome::Finished,
-            Err(error) if error.is::<Interrupted>() => Outcome::Stopped,
-            Err(_) => Outcome::Failed,
+            Ok(()) => RunOutcome::Finished,
+            Err(error) if error.is::<Interrupted>() => RunOutcome::Stopped,
+            Err(_) => RunOutcome::Failed,
         };
-        if matches!(outcome, Outcome::Failed) && self.world.all.is_leader() {
+        if matches!(outcome, RunOutcome::Failed) && self.world.group.is_leader() {
             self.manifest.has_failed = true;
             // An error in writing this would hide the failure itself.
             let _ = self.manifest.write(&self.path);
@@ -88,7 +88,7 @@ impl TrainingLoop<'_> {
         loop {
             let step = self.state.position.step;
             let diagnosis = self.trainer.guard.diagnosis(settings);
-            let is_last = step >= total_steps || self.trainer.source.order().has_run_out() || diagnosis.is_some();
+            let is_last = step >= total_steps || self.trainer.source.order().is_exhausted() || diagnosis.is_some();
             let seconds_left = (step > first_step && !is_last)
                 .then(|| started.elapsed().as_secs_f64() / (step - first_step) as f64 * (total_steps - step) as f64);
             self.finish_step(is_last, seconds_left).with_context(|| format!("after step {step}"))?;
@@ -105,7 +105,7 @@ impl TrainingLoop<'_> {
                 return Ok(());
             }
             if let Some(seconds) = seconds_left {
-                bar.say(format!("{} left", duration(seconds)));
+                bar.set_message(format!("{} left", duration(seconds)));
             }
             bar.set(step);
             self.take_step(step + 1).with_context(|| format!("step {}", step + 1))?;
@@ -113,14 +113,14 @@ impl TrainingLoop<'_> {
     }
 
     fn take_step(&mut self, step: usize) -> Result<()> {
-        interrupt::agree(self.world.all)?;
+        interrupt::check_all_ranks(self.world.group)?;
         let (batch, mut metrics) = self.trainer.step(step)?;
         metrics.set("training/global_step", step as f64);
         let pending = Some((metrics, best_and_worst(&batch, self.tokenizer)?));
         self.state = State::capture(&mut self.trainer, step, &Journal { pending, ..self.state.journal.clone() })?;
 
         let dump_dir = &self.trainer.spec.settings.rollout.dump_dir;
-        if let Some(mut dump) = Dump::create(dump_dir, step, false, self.world.all)? {
+        if let Some(mut dump) = Dump::create(dump_dir, step, false, self.world.group)? {
             dump.write(&batch.episodes, self.tokenizer)?;
             dump.finish()?;
         }
@@ -158,8 +158,8 @@ impl TrainingLoop<'_> {
         if settings.trainer.logger.iter().any(|name| name.eq_ignore_ascii_case("console")) {
             report::step(step, self.trainer.source.order().steps, &metrics, seconds_left);
         }
-        let record = Record { step, metrics, samples, events: self.trainer.events.take(step) };
-        self.world.all.lead(|| {
+        let record = StepRecord { step, metrics, samples, events: self.trainer.events.take(step) };
+        self.world.group.broadcast_from_leader(|| {
             self.rewrite_missing_files()?;
             self.tracker.as_mut().map_or(Ok(()), |tracker| tracker.log(record))
         })?;
@@ -180,7 +180,7 @@ impl TrainingLoop<'_> {
         // The ranks' clocks differ, so the first rank decides for all.
         let minutes = checkpoint.minutes;
         let is_overdue = || Ok(minutes > 0.0 && self.last_saved.elapsed().as_secs_f64() >= 60.0 * minutes);
-        if !is_last && self.world.all.lead(is_overdue)? {
+        if !is_last && self.world.group.broadcast_from_leader(is_overdue)? {
             self.save(Occasion::Timed)?;
         }
         Ok(())

@@ -27,7 +27,7 @@ impl TrainingLoop<'_> {
         }
         self.export()?;
         self.manifest.finished = Some(self.state.position);
-        self.world.all.lead(|| {
+        self.world.group.broadcast_from_leader(|| {
             self.sync_logs()?;
             self.manifest.write(&self.path)
         })
@@ -35,9 +35,9 @@ impl TrainingLoop<'_> {
 
     /// A checkpoint that already exists for this step holds the same weights, and is left as it is.
     pub(super) fn save(&mut self, occasion: Occasion) -> Result<()> {
-        let world = self.world.all;
+        let world = self.world.group;
         let Position { step, batches } = self.state.position;
-        let is_new = world.lead(|| {
+        let is_new = world.broadcast_from_leader(|| {
             self.rewrite_missing_files()?;
             // Resuming relies on every step before a checkpoint being in the logs.
             self.sync_logs()?;
@@ -49,11 +49,11 @@ impl TrainingLoop<'_> {
                 for (learner, base) in self.trainer.objective.learners().into_iter().zip(&self.base_models) {
                     learner.save(folder, base, self.tokenizer)?;
                 }
-                self.trainer.source.ahead().map_or(Ok(()), |rollouts| rollouts.save(folder, step, batches))
+                self.trainer.source.async_rollouts().map_or(Ok(()), |rollouts| rollouts.save(folder, step, batches))
             })?;
         }
         self.last_saved = Instant::now();
-        world.lead(|| {
+        world.broadcast_from_leader(|| {
             if !self.manifest.has_saved {
                 self.manifest.has_saved = true;
                 self.manifest.write(&self.path)?;
@@ -88,7 +88,7 @@ impl TrainingLoop<'_> {
             Precision::Bfloat16 => DType::BF16,
             Precision::Float16 => DType::F16,
         };
-        let world = self.world.all;
+        let world = self.world.group;
         let add_tokenizer = |path: &Path| self.tokenizer.copy_to(path);
         let learners = self.trainer.objective.learners().into_iter().zip(&self.base_models);
         for ((learner, base), (model_folder, adapter_folder)) in learners.zip(EXPORT_FOLDERS) {

@@ -22,7 +22,7 @@ pub fn train(mut training: TrainingJob) -> Result<()> {
     let named_folder = folder::named(&training.spec.settings);
     // Only the first rank reads the folder, and it holds the folder's lock until the run ends.
     let mut locked_folder = None;
-    let (identity, start) = world.all.lead(|| {
+    let (identity, start) = world.group.broadcast_from_leader(|| {
         locked_folder = named_folder.clone().map(RunFolder::lock).transpose()?;
         estimate::check_fits_here(&training.spec, world)?;
         let identity = training.identity()?;
@@ -39,7 +39,9 @@ pub fn train(mut training: TrainingJob) -> Result<()> {
     let path = match named_folder {
         Some(path) => path,
         // The folder is made only now, so that a run that fails to load leaves none behind.
-        None => world.all.lead(|| Ok(locked_folder.insert(RunFolder::create_new()?).path.clone()))?,
+        None => {
+            world.group.broadcast_from_leader(|| Ok(locked_folder.insert(RunFolder::create_new()?).path.clone()))?
+        }
     };
     build_and_run(training, models, identity, &start, path)
 }
@@ -83,10 +85,10 @@ fn build_and_run(
         State::capture(&mut trainer, 0, &Journal { pending, ..Journal::default() })?
     };
 
-    listen_for_signals(job.world.all)?;
+    listen_for_signals(job.world.group)?;
     let setup_files = setup_files(&job, &mut trainer)?;
     let mut tracker = None;
-    job.world.all.lead(|| {
+    job.world.group.broadcast_from_leader(|| {
         start.prepare_folder(&path)?;
         manifest.write(&path)?;
         for file in &setup_files {
@@ -117,7 +119,7 @@ fn restore(trainer: &mut Trainer, checkpoint: &Checkpoint, identity: &Identity) 
     checkpoint.state.restore(trainer, &checkpoint.path)?;
     // A branch with other settings samples its own batches, instead of those that the checkpoint has waiting.
     let is_same_run = identity.changed_settings(&checkpoint.identity).is_empty();
-    if is_same_run && let Some(rollouts) = trainer.source.ahead() {
+    if is_same_run && let Some(rollouts) = trainer.source.async_rollouts() {
         rollouts.load(&checkpoint.path)?;
     }
     Ok(())

@@ -10,7 +10,7 @@ use rlhf_host::Instance;
 use rlhf_model::Cluster;
 use rlhf_rewards::Rewards;
 use rlhf_rollout::sources::Source;
-use rlhf_track::{Events, Metrics, Step};
+use rlhf_track::{Events, Metrics, StepContext};
 use rlhf_train::{Guard, Objective};
 
 use crate::spec::RunSpec;
@@ -33,7 +33,7 @@ impl Trainer<'_> {
         let started = Instant::now();
         let flops_before = objective.flops();
         let on_new_phase = |phase| speed::mark_phase(cluster, phase);
-        let mut step = Step::new(number, events, &on_new_phase);
+        let mut step = StepContext::new(number, events, &on_new_phase);
 
         let batch = source.next(objective.policy(), rewards, &mut step)?;
         if !batch.routes.is_empty() {
@@ -47,7 +47,7 @@ impl Trainer<'_> {
             guard.judge(health, snapshot, objective.learners_mut(), settings, &mut step)?;
         }
         let has_rolled_back = guard.rollbacks() > rollbacks_before;
-        if has_rolled_back && let Some(rollouts) = source.ahead() {
+        if has_rolled_back && let Some(rollouts) = source.async_rollouts() {
             // They were sampled from weights that have now been undone.
             rollouts.discard();
         }
@@ -61,8 +61,8 @@ impl Trainer<'_> {
 
     /// Waits until any asynchronous rollouts that are in progress have finished.
     pub fn wait_for_rollouts(&mut self) -> Result<()> {
-        match self.source.ahead() {
-            Some(rollouts) => rollouts.settle(),
+        match self.source.async_rollouts() {
+            Some(rollouts) => rollouts.wait_until_idle(),
             None => Ok(()),
         }
     }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 use rlhf_data::Batch;
 use rlhf_model::Cluster;
-use rlhf_track::Step;
+use rlhf_track::StepContext;
 use rlhf_track::statistics::GB;
 
 use crate::host_memory;
@@ -14,13 +14,19 @@ use crate::host_memory;
 pub fn mark_phase(cluster: &Cluster, phase: Option<&'static str>) -> Result<()> {
     if let Some(gpu) = cluster.kernels.gpu() {
         gpu.synchronize()?;
-        gpu.mark(phase);
+        gpu.mark_phase(phase);
     }
     Ok(())
 }
 
 /// Adds the `timing*` and `perf/*` metrics. `flops` counts this rank's work in the step.
-pub fn add_metrics(batch: &Batch, started: Instant, flops: u64, cluster: &Cluster, step: &mut Step) -> Result<()> {
+pub fn add_metrics(
+    batch: &Batch,
+    started: Instant,
+    flops: u64,
+    cluster: &Cluster,
+    step: &mut StepContext,
+) -> Result<()> {
     let seconds = started.elapsed().as_secs_f64();
     let world = cluster.ranks.world;
     let metrics = &mut step.metrics;
@@ -40,11 +46,11 @@ pub fn add_metrics(batch: &Batch, started: Instant, flops: u64, cluster: &Cluste
         ("perf/max_memory_allocated_gb", on_gpu.as_ref().map(|memory| memory.peak_used)),
         ("perf/max_memory_reserved_gb", on_gpu.as_ref().map(|memory| memory.peak_reserved)),
     ] {
-        if let Some(most) = world.exchange(bytes)?.into_iter().flatten().max() {
+        if let Some(most) = world.all_gather_object(bytes)?.into_iter().flatten().max() {
             metrics.set(name, most as f64 / GB);
         }
     }
     metrics.set("perf/throughput", tokens / seconds / world.size() as f64);
-    metrics.set("perf/flops_per_second", world.exchange(flops)?.into_iter().sum::<u64>() as f64 / seconds);
+    metrics.set("perf/flops_per_second", world.all_gather_object(flops)?.into_iter().sum::<u64>() as f64 / seconds);
     Ok(())
 }

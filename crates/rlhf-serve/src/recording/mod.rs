@@ -19,9 +19,9 @@ use rlhf_model::{SampledToken, StreamKey};
 
 use self::turn::Turn;
 use crate::error::ApiError;
-use crate::generator::Finish;
+use crate::generator::FinishReason;
 use crate::reply::Reply;
-use crate::request::Input;
+use crate::request::PromptInput;
 
 /// How many requests an episode may make beyond `rollout.max_turns`, or in all if that is not set. This stops an agent
 /// that retries forever.
@@ -112,7 +112,7 @@ impl Recording {
     /// Adds a turn for a request, or rejects the request if the episode has reached a limit.
     pub(crate) fn begin_turn(
         self: &Arc<Self>,
-        input: &Input,
+        input: &PromptInput,
         is_retry: bool,
         tokenizer: &Tokenizer,
     ) -> Result<PendingTurn, ApiError> {
@@ -136,7 +136,7 @@ impl Recording {
     }
 
     /// Builds the turn for `input`, which either continues one of `turns` or starts a new sequence.
-    fn new_turn(&self, turns: &[Turn], input: &Input, tokenizer: &Tokenizer) -> Result<Turn> {
+    fn new_turn(&self, turns: &[Turn], input: &PromptInput, tokenizer: &Tokenizer) -> Result<Turn> {
         let turn = |parent, prompt, root_prompt_length| Turn {
             input: input.clone(),
             parent,
@@ -158,9 +158,9 @@ impl Recording {
 
     /// Tokenizes the first prompt of a sequence. For the row's own messages it reuses the example's prompt, which may
     /// have been truncated or given as token ids.
-    fn root_prompt(&self, input: &Input, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+    fn root_prompt(&self, input: &PromptInput, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
         let row = &self.example.row;
-        if let Input::Chat { messages, .. } = input
+        if let PromptInput::Chat { messages, .. } = input
             && *messages == row.messages()
             && input.template_inputs() == row.template_inputs()
         {
@@ -217,7 +217,7 @@ impl Recording {
             (turn.prompt.len(), &turn.prompt, turn.sample_index)
         });
         if let Some(&last) = leaves.last()
-            && let Input::Chat { messages, .. } = &turns[last].input
+            && let PromptInput::Chat { messages, .. } = &turns[last].input
         {
             conversation.messages = messages.clone();
             conversation.messages.extend(turns[last].reply.iter().map(|reply| reply.message.clone()));
@@ -244,7 +244,7 @@ impl Recording {
                 conversation.calls += reply.parsed.calls.len();
                 conversation.malformed_calls += reply.parsed.calls.iter().filter(|call| call.is_err()).count();
             }
-            let is_reply_cut = last_turn.reply.as_ref().is_some_and(|reply| reply.finish == Finish::Length);
+            let is_reply_cut = last_turn.reply.as_ref().is_some_and(|reply| reply.finish == FinishReason::Length);
             sequences.push(RecordedSequence {
                 prompt: last_turn.prompt[..prompt_length].into(),
                 tokens,
@@ -256,7 +256,7 @@ impl Recording {
 }
 
 /// Returns the index of the longest turn that `input` continues.
-fn longest_prefix(turns: &[Turn], input: &Input) -> Option<usize> {
+fn longest_prefix(turns: &[Turn], input: &PromptInput) -> Option<usize> {
     // With the longest turns first, a request is usually compared in full with only one of them.
     let mut candidates = Vec::from_iter(0..turns.len());
     candidates

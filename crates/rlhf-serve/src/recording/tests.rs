@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use rlhf_data::Parsed;
+use rlhf_data::ParsedTurn;
 use serde_json::{Map, Value};
 
 use super::*;
@@ -32,7 +32,7 @@ impl TestEpisode {
     }
 
     fn request(&self, prompt: &[u32]) -> Result<PendingTurn, ApiError> {
-        self.recording.begin_turn(&Input::Ids(prompt.into()), false, &self.tokenizer)
+        self.recording.begin_turn(&PromptInput::Ids(prompt.into()), false, &self.tokenizer)
     }
 
     /// Makes a request and delivers `reply` for it. Returns the turn's stream key.
@@ -42,8 +42,8 @@ impl TestEpisode {
         let sampled = |&token: &u32| SampledToken { token, stats: Default::default(), drawn_log_prob: 0.0 };
         turn.deliver(Reply {
             tokens: reply.iter().map(sampled).collect(),
-            finish: Finish::EndToken,
-            parsed: Parsed::default(),
+            finish: FinishReason::EndToken,
+            parsed: ParsedTurn::default(),
             message: Value::Null,
         });
         key
@@ -124,7 +124,7 @@ fn a_retry_replaces_the_earlier_attempt_and_reuses_its_key() {
     let episode = TestEpisode::new(LIMITS);
     let key = episode.exchange(&[3], &[10]);
 
-    let retry = episode.recording.begin_turn(&Input::Ids(vec![3]), true, &episode.tokenizer).unwrap();
+    let retry = episode.recording.begin_turn(&PromptInput::Ids(vec![3]), true, &episode.tokenizer).unwrap();
     assert_eq!(retry.key, key);
     assert!(episode.sequences().is_empty());
 }

@@ -1,14 +1,14 @@
 //! One request of an episode with its reply, and the test of whether a later request continues it.
 
-use rlhf_data::{Tokenizer, flattened};
+use rlhf_data::{Tokenizer, content_text};
 use serde_json::{Value, json};
 
-use crate::generator::Finish;
+use crate::generator::FinishReason;
 use crate::reply::Reply;
-use crate::request::Input;
+use crate::request::PromptInput;
 
 pub struct Turn {
-    pub input: Input,
+    pub input: PromptInput,
     /// The index of the turn that this one continues.
     pub parent: Option<usize>,
     /// Every token before the reply, including those of the turns that this one continues.
@@ -35,52 +35,58 @@ impl Turn {
     }
 
     /// Returns this turn's length in the unit of `input`: messages, bytes or tokens.
-    pub fn length_in_units_of(&self, input: &Input) -> usize {
+    pub fn length_in_units_of(&self, input: &PromptInput) -> usize {
         let Some(reply) = &self.reply else { return 0 };
         match (&self.input, input) {
-            (Input::Chat { messages, .. }, Input::Chat { .. }) => messages.len() + 1,
-            (Input::Text(text), Input::Text(_)) => text.len() + reply.parsed.content.len(),
+            (PromptInput::Chat { messages, .. }, PromptInput::Chat { .. }) => messages.len() + 1,
+            (PromptInput::Text(text), PromptInput::Text(_)) => text.len() + reply.parsed.content.len(),
             _ => self.prompt.len() + reply.tokens.len(),
         }
     }
 
     /// Whether `input` starts with this turn's request and reply.
-    pub fn is_prefix_of(&self, input: &Input) -> bool {
+    pub fn is_prefix_of(&self, input: &PromptInput) -> bool {
         let Some(reply) = self.delivered_reply() else { return false };
         match (&self.input, input) {
-            (Input::Chat { messages: own_messages, .. }, Input::Chat { messages, .. }) => {
+            (PromptInput::Chat { messages: own_messages, .. }, PromptInput::Chat { messages, .. }) => {
                 let Some(prefix) = messages.get(..=own_messages.len()) else { return false };
                 // The comparison runs backwards, because the turns of an episode mostly start alike.
                 let expected = own_messages.iter().chain([&reply.message]).rev().map(essential_fields);
                 prefix.iter().rev().map(essential_fields).eq(expected)
                     && self.input.template_inputs() == input.template_inputs()
             }
-            (Input::Text(own_text), Input::Text(text)) => {
+            (PromptInput::Text(own_text), PromptInput::Text(text)) => {
                 text.strip_prefix(own_text).is_some_and(|rest| rest.starts_with(&reply.parsed.content))
             }
-            (_, Input::Ids(ids)) => ids.starts_with(&self.tokens().collect::<Vec<_>>()),
+            (_, PromptInput::Ids(ids)) => ids.starts_with(&self.tokens().collect::<Vec<_>>()),
             _ => false,
         }
     }
 
     /// Builds the prompt for an `input` that this turn is a prefix of: the turn's own tokens, followed by the tokens of
     /// what `input` adds. Returns `None` if the two cannot be joined.
-    pub fn continued_prompt(&self, input: &Input, tokenizer: &Tokenizer, max_tokens: usize) -> Option<Vec<u32>> {
+    pub fn continued_prompt(&self, input: &PromptInput, tokenizer: &Tokenizer, max_tokens: usize) -> Option<Vec<u32>> {
         let reply = self.reply.as_ref()?;
         let prefix_length = self.length_in_units_of(input);
         let added = match input {
-            Input::Chat { messages, .. } => {
-                let ended_with_eos = reply.finish == Finish::EndToken;
+            PromptInput::Chat { messages, .. } => {
+                let ended_with_eos = reply.finish == FinishReason::EndToken;
                 let new_messages = &messages[prefix_length..];
                 tokenizer
-                    .seam(&reply.message, ended_with_eos, new_messages, input.template_inputs(), max_tokens)
+                    .tokens_between_turns(
+                        &reply.message,
+                        ended_with_eos,
+                        new_messages,
+                        input.template_inputs(),
+                        max_tokens,
+                    )
                     .ok()?
             }
             // The client's text lacks the end token or stop string that was sampled, so the turn's tokens do not match
             // it.
-            Input::Text(_) if reply.finish != Finish::Length => return None,
-            Input::Text(text) => tokenizer.encode_start(&text[prefix_length..], max_tokens).ok()?,
-            Input::Ids(ids) => ids[prefix_length..].into(),
+            PromptInput::Text(_) if reply.finish != FinishReason::Length => return None,
+            PromptInput::Text(text) => tokenizer.encode_start(&text[prefix_length..], max_tokens).ok()?,
+            PromptInput::Ids(ids) => ids[prefix_length..].into(),
         };
         Some(self.tokens().chain(added).collect())
     }
@@ -92,5 +98,5 @@ fn essential_fields(message: &Value) -> Value {
     let calls = message["tool_calls"].as_array().into_iter().flatten();
     let calls: Vec<Value> =
         calls.map(|call| json!([call["function"]["name"], call["function"]["arguments"]])).collect();
-    json!([message["role"], flattened(&message["content"]).trim(), calls])
+    json!([message["role"], content_text(&message["content"]).trim(), calls])
 }

@@ -1,13 +1,13 @@
 //! The format of `/v1/chat/completions`.
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_data::{for_template, require_variables};
+use rlhf_data::{check_template_kwargs, normalize_message};
 use serde_json::{Map, Value, json};
 
 use super::format::{Choice, FormatParams, MAX_TOP_LOG_PROBS, WireFormat};
 use super::params::Params;
 use crate::error::ApiError;
-use crate::request::Input;
+use crate::request::PromptInput;
 
 pub struct ChatCompletions;
 
@@ -20,7 +20,7 @@ impl WireFormat for ChatCompletions {
     const HAS_TOP_LEVEL_PROMPT_IDS: bool = true;
 
     fn parse(params: &mut Params) -> Result<FormatParams, ApiError> {
-        let prompt = Input::Chat {
+        let prompt = PromptInput::Chat {
             messages: params.take_with("messages", parse_messages)?,
             tools: params.take_with("tools", parse_tools)?,
             args: params.take_with("chat_template_kwargs", parse_template_args)?,
@@ -107,7 +107,7 @@ fn parse_message(mut message: Value) -> Result<Value> {
         Some("system" | "developer" | "user" | "assistant" | "tool") => {}
         _ => bail!("its `role` must be system, developer, user, assistant or tool"),
     }
-    for_template(&message)
+    normalize_message(&message)
 }
 
 fn parse_tools(value: Value) -> Result<Option<Vec<Value>>> {
@@ -119,6 +119,6 @@ fn parse_tools(value: Value) -> Result<Option<Vec<Value>>> {
 
 fn parse_template_args(value: Value) -> Result<Option<Map<String, Value>>> {
     let args = serde_json::from_value::<Option<Map<String, Value>>>(value)?.unwrap_or_default();
-    require_variables(&args)?;
+    check_template_kwargs(&args)?;
     Ok(if args.is_empty() { None } else { Some(args) })
 }

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use super::format::{Choice, FormatParams, MAX_CHOICES, MAX_TOP_LOG_PROBS, TokenLogProbs, WireFormat};
 use super::params::Params;
 use crate::error::ApiError;
-use crate::request::Input;
+use crate::request::PromptInput;
 
 pub struct Completions;
 
@@ -64,19 +64,19 @@ impl WireFormat for Completions {
     }
 }
 
-fn parse_prompts(value: Value) -> Result<Vec<Input>> {
+fn parse_prompts(value: Value) -> Result<Vec<PromptInput>> {
     if let Some(prompt) = parse_prompt(&value) {
         return Ok(vec![prompt]);
     }
-    let prompts: Option<Vec<Input>> = value.as_array().and_then(|items| items.iter().map(parse_prompt).collect());
+    let prompts: Option<Vec<PromptInput>> = value.as_array().and_then(|items| items.iter().map(parse_prompt).collect());
     let prompts = prompts.context("it must be text or token ids, or a list of either")?;
     ensure!(prompts.len() <= MAX_CHOICES, "there are more than {MAX_CHOICES} prompts");
     Ok(prompts)
 }
 
-fn parse_prompt(value: &Value) -> Option<Input> {
+fn parse_prompt(value: &Value) -> Option<PromptInput> {
     match value {
-        Value::String(text) => Some(Input::Text(text.clone())),
-        ids => serde_json::from_value(ids.clone()).ok().map(Input::Ids),
+        Value::String(text) => Some(PromptInput::Text(text.clone())),
+        ids => serde_json::from_value(ids.clone()).ok().map(PromptInput::Ids),
     }
 }

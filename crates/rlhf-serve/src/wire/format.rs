@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::params::Params;
 use crate::error::ApiError;
 use crate::reply::{PartialReply, Reply};
-use crate::request::Input;
+use crate::request::PromptInput;
 use crate::response_stream::ResponseStream;
 
 /// The maximum number of responses to one HTTP request, over all its prompts.
@@ -41,7 +41,7 @@ pub trait WireFormat: Send + Sync + 'static {
 
 /// The parameters that each format spells differently.
 pub struct FormatParams {
-    pub prompts: Vec<Input>,
+    pub prompts: Vec<PromptInput>,
     /// How many of the most likely tokens to report at each position. `None` reports no log-probabilities at all.
     pub top_log_probs: Option<usize>,
     pub max_tool_calls: usize,

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::format::{FormatParams, MAX_CHOICES, ResponseOptions, WireFormat};
 use super::params::Params;
 use crate::error::ApiError;
-use crate::request::{Ask, Input};
+use crate::request::{CompletionRequest, PromptInput};
 
 const MAX_STOP_STRINGS: usize = 16;
 const MAX_STOP_STRING_BYTES: usize = 1024;
@@ -32,7 +32,7 @@ pub struct RequestDefaults {
 pub fn parse_body<F: WireFormat>(
     body: &[u8],
     defaults: RequestDefaults,
-) -> Result<(Vec<Ask>, ResponseOptions), ApiError> {
+) -> Result<(Vec<CompletionRequest>, ResponseOptions), ApiError> {
     let mut params = Params::from_body(body)?;
     let FormatParams { prompts, top_log_probs, max_tool_calls } = F::parse(&mut params)?;
     let n = params.take_in_range("n", 1..=MAX_CHOICES / prompts.len())?.unwrap_or(1);
@@ -57,8 +57,8 @@ pub fn parse_body<F: WireFormat>(
         Some(count) if echo || !options.stream => MAX_LOG_PROBS / prompts.len() / (1 + count),
         _ => usize::MAX,
     };
-    let template = Ask {
-        input: Input::Ids(Vec::new()),
+    let template = CompletionRequest {
+        input: PromptInput::Ids(Vec::new()),
         stream_keys: Vec::new(),
         sampling: Some(take_sampling(&mut params, defaults.sampling)?),
         penalties: take_penalties(&mut params)?,
@@ -78,7 +78,7 @@ pub fn parse_body<F: WireFormat>(
     let mut requests = Vec::new();
     for (prompt_index, input) in prompts.into_iter().enumerate() {
         let stream_keys = (0..n as u64).map(|sample| [seed, request_number, prompt_index as u64, sample]).collect();
-        requests.push(Ask { input, stream_keys, ..template.clone() });
+        requests.push(CompletionRequest { input, stream_keys, ..template.clone() });
     }
     Ok((requests, options))
 }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::format::{Choice, ResponseOptions, WireFormat};
 use crate::error::ApiError;
-use crate::generator::Finish;
+use crate::generator::FinishReason;
 use crate::reply::Reply;
 use crate::response_stream::ResponseStream;
 
@@ -126,7 +126,7 @@ impl<F: WireFormat> ResponseWriter<F> {
             is_chunk: options.stream,
         };
         let finish_reason = reply.map(|reply| {
-            if options.echo_only || reply.finish == Finish::Length {
+            if options.echo_only || reply.finish == FinishReason::Length {
                 "length"
             } else if choice.tool_calls().is_some() {
                 "tool_calls"

@@ -36,7 +36,7 @@ pub struct Layers {
 
 impl Layers {
     pub fn read(inputs: &Inputs) -> Result<Self> {
-        let mut layers = Self { secrets: Secrets::of_environment(), ..Self::default() };
+        let mut layers = Self { secrets: Secrets::from_environment(), ..Self::default() };
         if let Some(path) = &inputs.file {
             layers.file = read_file(path).with_context(|| format!("in {}", path.display()))?;
         }
@@ -123,7 +123,7 @@ impl Layers {
             "oc.env" => {
                 let value = std::env::var(name).ok();
                 if let Some(value) = &value {
-                    self.secrets.refer_to(name, value, self.is_passed_on);
+                    self.secrets.record_interpolation(name, value, self.is_passed_on);
                 }
                 ensure!(
                     value.is_some() || default.is_some(),

@@ -14,7 +14,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use rlhf_host::{Kind, Registry, Spec};
+use rlhf_host::{Kind, PluginSpec, Registry};
 use serde_json::Value;
 
 use self::layers::{Layers, OPEN_MAPS};
@@ -139,11 +139,11 @@ impl DraftSettings {
 
     /// Puts each `--plugin` in the slots of its kind.
     fn assign_plugins(&mut self, texts: &[String], registry: &Registry) -> Result<()> {
-        let mut by_kind: BTreeMap<Kind, Vec<Spec>> = BTreeMap::new();
+        let mut by_kind: BTreeMap<Kind, Vec<PluginSpec>> = BTreeMap::new();
         for text in texts {
-            let spec: Spec = text.parse()?;
+            let spec: PluginSpec = text.parse()?;
             let plugin = registry.find(&spec, None)?;
-            by_kind.entry(plugin.kind).or_default().push(Spec { name: Some(plugin.name), ..spec });
+            by_kind.entry(plugin.kind).or_default().push(PluginSpec { name: Some(plugin.name), ..spec });
         }
         for (kind, specs) in by_kind {
             if let [first, second, ..] = specs.as_slice()
@@ -155,7 +155,7 @@ impl DraftSettings {
                 let slot = self.settings.plugins.slot(key)?;
                 let spelling = format!("--plugin {}", specs[0]);
                 let is_same =
-                    |old: &Spec| registry.find(old, Some(kind)).is_ok_and(|old| Some(old.name) == specs[0].name);
+                    |old: &PluginSpec| registry.find(old, Some(kind)).is_ok_and(|old| Some(old.name) == specs[0].name);
                 let replaces = !slot.specs.iter().all(is_same);
                 slot.fill(specs.clone());
                 let earlier = self.given.insert(format!("plugins.{key}"), spelling.clone());

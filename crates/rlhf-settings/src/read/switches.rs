@@ -1,7 +1,7 @@
 //! Turns verl's [`Switches`] into our settings.
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_host::Spec;
+use rlhf_host::PluginSpec;
 
 use crate::draft::DraftSettings;
 use crate::tree::Section;
@@ -80,7 +80,7 @@ impl DraftSettings {
         let specs = &mut self.settings.plugins.slot("parallel")?.specs;
         match specs.iter_mut().find(|spec| spec.name.as_deref() == Some(name)) {
             Some(named) => named.params = [params, named.params.clone()].concat(),
-            None => specs.push(Spec { name: Some(name.into()), params, ..Spec::default() }),
+            None => specs.push(PluginSpec { name: Some(name.into()), params, ..PluginSpec::default() }),
         }
         Ok(())
     }

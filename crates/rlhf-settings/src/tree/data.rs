@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use chrono::{NaiveDate, NaiveDateTime};
-use rlhf_data::{ChatOptions, Columns, Shape};
+use rlhf_data::{ChatOptions, ColumnOptions, RowKind};
 use serde_json::{Map, Value};
 
 use super::Objective;
@@ -108,14 +108,14 @@ fn template_reads_clock(run: &RunView) -> Applies {
 }
 
 impl Data {
-    pub fn columns(&self, shape: Shape) -> Columns {
-        Columns {
+    pub fn columns(&self, shape: RowKind) -> ColumnOptions {
+        ColumnOptions {
             prompt: self.prompt_key.clone(),
             data_source: self.reward_fn_key.clone(),
             answer: self.answer_key.clone(),
             ignores_responses: self.ignore_responses,
             shape: Some(shape),
-            ..Columns::default()
+            ..ColumnOptions::default()
         }
     }
 

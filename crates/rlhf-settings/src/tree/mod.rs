@@ -14,7 +14,7 @@ mod sampling;
 mod slot;
 mod tasks;
 
-use rlhf_data::Shape;
+use rlhf_data::RowKind;
 
 pub use self::algorithm::*;
 use self::conditions::{gpu, multi_turn, objective_is, objective_that_samples, ppo, teacher, validation};
@@ -162,11 +162,11 @@ impl Objective {
     }
 
     /// The kind of rows that it trains on.
-    pub fn shape(self) -> Shape {
+    pub fn shape(self) -> RowKind {
         match self {
-            Self::Ppo | Self::Distill => Shape::Prompts,
-            Self::Sft => Shape::Demonstrations,
-            Self::Reward | Self::Dpo => Shape::Pairs,
+            Self::Ppo | Self::Distill => RowKind::Prompts,
+            Self::Sft => RowKind::Demonstrations,
+            Self::Reward | Self::Dpo => RowKind::Pairs,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use rlhf_data::Shape;
+use rlhf_data::RowKind;
 
 use super::Objective;
 use super::conditions::{gpu, objective_is, ppo, sampling};
@@ -98,7 +98,7 @@ fn lora(run: &RunView) -> Applies {
 
 /// It limits demonstrations, pairs and sampled responses, but not stored trajectories.
 fn length_limit(run: &RunView) -> Applies {
-    if run.settings.objective.shape() == Shape::Prompts { sampling(run) } else { Ok(()) }
+    if run.settings.objective.shape() == RowKind::Prompts { sampling(run) } else { Ok(()) }
 }
 
 fn task_rewards(run: &RunView) -> Applies {

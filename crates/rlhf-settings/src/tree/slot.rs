@@ -1,7 +1,7 @@
 //! The settings that name plugins: `plugins.advantage=gae:lam=0.95`, or one parameter, `plugins.advantage.lam=0.95`.
 
 use anyhow::{Context, Result};
-use rlhf_host::{Kind, Spec};
+use rlhf_host::{Kind, PluginSpec};
 use serde_json::Value;
 
 use super::Objective;
@@ -18,7 +18,7 @@ pub struct Slot {
     about: &'static str,
     usage: Usage,
     /// There is at most one, except for rewards, shapers and parallelism strategies.
-    pub specs: Vec<Spec>,
+    pub specs: Vec<PluginSpec>,
     /// Parameters that were set by keys of their own, in order. They override those in the spec.
     pub params: Vec<Param>,
 }
@@ -38,7 +38,7 @@ impl Slot {
     }
 
     fn with_default(self, plugin: &str) -> Self {
-        Self { specs: vec![Spec { name: Some(plugin.into()), ..Spec::default() }], ..self }
+        Self { specs: vec![PluginSpec { name: Some(plugin.into()), ..PluginSpec::default() }], ..self }
     }
 
     fn about(self, about: &'static str) -> Self {
@@ -46,13 +46,13 @@ impl Slot {
     }
 
     /// Replaces the plugins and every parameter that was given for them.
-    pub fn replace(&mut self, specs: Vec<Spec>) {
+    pub fn replace(&mut self, specs: Vec<PluginSpec>) {
         self.specs = specs;
         self.params.clear();
     }
 
     /// A new spec replaces the earlier ones, but naming the same plugin again keeps its parameters.
-    pub(crate) fn fill(&mut self, mut specs: Vec<Spec>) {
+    pub(crate) fn fill(&mut self, mut specs: Vec<PluginSpec>) {
         if let ([old], [new]) = (self.specs.as_slice(), specs.as_mut_slice()) {
             self.params.retain(|param| new.params.iter().all(|(name, _)| *name != param.name));
             if old.name.is_some() && old.name == new.name {
@@ -175,7 +175,7 @@ impl Section for Plugins {
 
     fn entries(&self) -> Vec<Entry> {
         let entry = |slot: &Slot| {
-            let mut specs = slot.specs.iter().map(Spec::to_string);
+            let mut specs = slot.specs.iter().map(PluginSpec::to_string);
             let value = if Self::takes_several(slot.kind) { specs.collect() } else { specs.next().into() };
             Entry { key: slot.key.into(), value, about: slot.about, usage: slot.usage.clone() }
         };

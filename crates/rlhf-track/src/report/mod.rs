@@ -12,20 +12,19 @@ use anyhow::{Context, Result, ensure};
 
 use self::page::LabelledRuns;
 use self::run::RunSummary;
-use crate::sink::{Outcome, Sink};
-use crate::{METRICS, Record};
+use crate::sink::{RunOutcome, Sink};
+use crate::{METRICS, StepRecord};
 
 pub const FILE: &str = "report.html";
 
 /// Runs that are plotted as one curve: their mean, with a band from the minimum to the maximum.
-// RENAME: RunGroup
-pub struct Group {
+pub struct RunGroup {
     pub label: String,
     pub folders: Vec<PathBuf>,
 }
 
 /// Writes a report to `out` that overlays the groups' curves.
-pub fn write(title: &str, groups: &[Group], out: &Path) -> Result<()> {
+pub fn write(title: &str, groups: &[RunGroup], out: &Path) -> Result<()> {
     let mut summaries: Vec<Vec<RunSummary>> = Vec::new();
     for group in groups {
         summaries.push(group.folders.iter().map(|folder| read_run(folder)).collect::<Result<_>>()?);
@@ -38,7 +37,7 @@ pub fn write(title: &str, groups: &[Group], out: &Path) -> Result<()> {
 fn read_run(folder: &Path) -> Result<RunSummary> {
     ensure!(folder.join(METRICS).is_file(), "{} has no {METRICS}, so it is not a run's folder", folder.display());
     let mut run = RunSummary::new(folder);
-    for record in Record::read(folder)? {
+    for record in StepRecord::read(folder)? {
         run.add(&record);
     }
     ensure!(!run.series.is_empty(), "{} holds no step that can be read", folder.join(METRICS).display());
@@ -85,7 +84,7 @@ impl LiveReport {
 }
 
 impl Sink for LiveReport {
-    fn add(&mut self, record: &Record) -> Result<()> {
+    fn add(&mut self, record: &StepRecord) -> Result<()> {
         self.run.add(record);
         self.is_stale = true;
         Ok(())
@@ -95,11 +94,11 @@ impl Sink for LiveReport {
         if self.is_stale && Instant::now() >= self.next_write { self.write("running") } else { Ok(()) }
     }
 
-    fn finish(&mut self, outcome: Outcome) -> Result<()> {
+    fn finish(&mut self, outcome: RunOutcome) -> Result<()> {
         self.write(match outcome {
-            Outcome::Finished => "finished",
-            Outcome::Stopped => "stopped",
-            Outcome::Failed => "failed",
+            RunOutcome::Finished => "finished",
+            RunOutcome::Stopped => "stopped",
+            RunOutcome::Failed => "failed",
         })
     }
 }

@@ -13,7 +13,7 @@ use super::run::{CHARTS, POLICY_KL, REFERENCE_KL, RunSummary, is_reward_metric};
 use crate::console::duration;
 use crate::metrics::is_core_score;
 use crate::statistics::mean;
-use crate::{ROLLBACK, Sample, Span};
+use crate::{ROLLBACK, Sample, TextSpan};
 
 /// The kinds of event that are marked on the charts, because they changed the course of the run.
 const MARKED_EVENTS: [&str; 4] = [ROLLBACK, "target_kl", "not_finite", "all_rejected"];
@@ -205,7 +205,7 @@ fn sample_cards(run: &RunSummary) -> Vec<Value> {
 }
 
 fn response_entry(when: &str, sample: &Sample) -> Value {
-    let span = |span: &Span| json!({"text": truncate(&span.text), "trained": span.trained});
+    let span = |span: &TextSpan| json!({"text": truncate(&span.text), "trained": span.trained});
     let sequences: Vec<Value> = sample.conversation.iter().map(|spans| spans.iter().map(span).collect()).collect();
     let mut numbers = Vec::new();
     let mut notes = Vec::new();

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::metrics::is_core_score;
 use crate::secrets::Secrets;
-use crate::{Event, Record, Sample};
+use crate::{Event, Sample, StepRecord};
 
 /// The title and metrics of each fixed chart. Each data source, reward and reward detail also gets a chart.
 pub const CHARTS: [(&str, &[&str]); 17] = [
@@ -73,7 +73,7 @@ impl RunSummary {
         // Older releases stored secrets unmasked, so they are masked again here.
         let mut settings = settings.unwrap_or_default();
         let mut plugins = plugins.unwrap_or_default();
-        let secrets = Secrets::of_environment();
+        let secrets = Secrets::from_environment();
         for (key, value) in &mut settings {
             *value = secrets.masked(key, value.take());
         }
@@ -84,7 +84,7 @@ impl RunSummary {
         Self { settings, plugins, ..Self::default() }
     }
 
-    pub fn add(&mut self, Record { step, metrics, events, samples }: &Record) {
+    pub fn add(&mut self, StepRecord { step, metrics, events, samples }: &StepRecord) {
         self.last_step = self.last_step.max(*step);
         for (name, value) in metrics.iter().filter(|(_, value)| (*value as f32).is_finite()) {
             if let Some(phase) = name.strip_prefix("timing_s/").filter(|phase| *phase != "step") {

@@ -19,8 +19,8 @@ use serde_json::{Map, Value, json};
 use self::tensorboard::TensorBoard;
 use self::wandb::Wandb;
 use crate::report::LiveReport;
-use crate::sink::{Outcome, Sink};
-use crate::{EVENTS, METRICS, Record, SAMPLES, StepLog, console};
+use crate::sink::{RunOutcome, Sink};
+use crate::{EVENTS, METRICS, SAMPLES, StepLog, StepRecord, console};
 
 /// An experiment tracking service.
 #[derive(Clone, Copy, PartialEq)]
@@ -41,8 +41,8 @@ pub struct RunInfo {
 }
 
 enum Message {
-    Step(Record),
-    End(Outcome),
+    Step(StepRecord),
+    End(RunOutcome),
 }
 
 pub struct Tracker {
@@ -65,7 +65,7 @@ impl Tracker {
         Ok(Self { metrics, events, samples, sender, thread })
     }
 
-    pub fn log(&mut self, record: Record) -> Result<()> {
+    pub fn log(&mut self, record: StepRecord) -> Result<()> {
         self.restore()?;
         for event in &record.events {
             self.events.log(record.step, serde_json::from_value(json!(event))?)?;
@@ -90,7 +90,7 @@ impl Tracker {
     }
 
     /// Tells the sinks how the run ended, and waits for them to finish writing.
-    pub fn finish(self, outcome: Outcome) {
+    pub fn finish(self, outcome: RunOutcome) {
         let _ = self.sender.send(Message::End(outcome));
         let _ = self.thread.join();
     }
@@ -126,7 +126,7 @@ impl Sinks {
 
     /// Replays the steps before `first_step`, then handles messages until the run ends.
     fn serve(mut self, folder: &Path, first_step: usize, messages: &Receiver<Message>) {
-        let earlier = or_warn("reading the earlier steps", Record::read(folder)).into_iter().flatten();
+        let earlier = or_warn("reading the earlier steps", StepRecord::read(folder)).into_iter().flatten();
         for record in earlier.take_while(|record| record.step < first_step) {
             self.for_each_sink(|sink| sink.add(&record));
         }

@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use crc::{CRC_32_ISCSI, Crc};
 use prost::Message;
 
-use super::{Outcome, RunInfo, Service, Sink, find_entry, require_present, since_1970, upload};
-use crate::{Record, Sample};
+use super::{RunInfo, RunOutcome, Service, Sink, find_entry, require_present, since_1970, upload};
+use crate::{Sample, StepRecord};
 
 const FILE_PREFIX: &str = "events.out.tfevents.";
 /// TensorFlow's data type code for strings.
@@ -54,7 +54,7 @@ impl TensorBoard {
 }
 
 impl Sink for TensorBoard {
-    fn add(&mut self, record: &Record) -> Result<()> {
+    fn add(&mut self, record: &StepRecord) -> Result<()> {
         let scalar =
             |(tag, value): (&str, f64)| Value { tag: tag.into(), simple_value: Some(value as f32), ..Value::default() };
         let mut values: Vec<Value> = record.metrics.iter().map(scalar).collect();
@@ -79,10 +79,10 @@ impl Sink for TensorBoard {
         require_present(&self.path)
     }
 
-    fn finish(&mut self, outcome: Outcome) -> Result<()> {
+    fn finish(&mut self, outcome: RunOutcome) -> Result<()> {
         self.flush()?;
         // Each conversion creates a new SwanLab run, so only a finished run is converted.
-        if let (Some(project), Outcome::Finished) = (&self.swanlab, outcome) {
+        if let (Some(project), RunOutcome::Finished) = (&self.swanlab, outcome) {
             upload::to_swanlab(&self.folder, project);
         }
         Ok(())

@@ -11,7 +11,7 @@ use crc::{CRC_32_ISO_HDLC, Crc};
 use prost::Message;
 use serde_json::{Map, Value, json};
 
-use super::{Outcome, RunInfo, Sink, find_entry, require_present, since_1970, upload};
+use super::{RunInfo, RunOutcome, Sink, find_entry, require_present, since_1970, upload};
 
 const HEADER: &[u8] = b":W&B\xe1\xbe\x00";
 const BLOCK_BYTES: usize = 32 << 10;
@@ -100,7 +100,7 @@ impl Wandb {
 }
 
 impl Sink for Wandb {
-    fn add(&mut self, record: &crate::Record) -> Result<()> {
+    fn add(&mut self, record: &crate::StepRecord) -> Result<()> {
         self.runtime += record.metrics.get("timing_s/step").unwrap_or(0.0);
         let mut row = record.metrics.to_json();
         let own = [
@@ -119,13 +119,13 @@ impl Sink for Wandb {
         require_present(&self.path)
     }
 
-    fn finish(&mut self, outcome: Outcome) -> Result<()> {
+    fn finish(&mut self, outcome: RunOutcome) -> Result<()> {
         self.write(Record { summary: Some(items(&self.summary)), ..Record::default() })?;
         let code = match outcome {
-            Outcome::Finished => 0,
-            Outcome::Failed => 1,
+            RunOutcome::Finished => 0,
+            RunOutcome::Failed => 1,
             // W&B's own client uses this exit code for an interrupt.
-            Outcome::Stopped => 255,
+            RunOutcome::Stopped => 255,
         };
         self.write(Record { exit: Some(Exit { code, runtime: self.runtime as i32 }), ..Record::default() })?;
         self.flush()?;

@@ -9,20 +9,19 @@ use std::borrow::Borrow;
 use anyhow::{Context, Result};
 use rlhf_data::Episode;
 use rlhf_settings::{Algorithm, Importance};
-use rlhf_track::statistics::{deviation, largest, mean, smallest};
+use rlhf_track::statistics::{largest, mean, smallest, std_dev};
 use rlhf_track::{Events, Metrics};
 
 use self::rejection::RejectionRule;
+pub use self::weights::ImportanceWeights;
 use self::weights::Weighting;
-pub use self::weights::Weights;
 pub(crate) use self::weights::importance_weights;
 
 /// verl's bound on a log-ratio, which keeps its exponential finite.
 const MAX_LOG_RATIO: f64 = 20.0;
 
 #[derive(Clone)]
-// RENAME: RolloutCorrection
-pub struct Correction {
+pub struct RolloutCorrection {
     weighting: Option<Weighting>,
     rules: Vec<RejectionRule>,
 }
@@ -36,7 +35,7 @@ pub struct LogProbs<'a> {
 
 pub struct Corrected {
     /// The importance weights, if the correction has any.
-    pub weights: Option<Weights>,
+    pub weights: Option<ImportanceWeights>,
     /// The loss masks after rejection, `[sequences][tokens]`.
     pub masks: Vec<Vec<bool>>,
     pub metrics: Metrics,
@@ -45,7 +44,7 @@ pub struct Corrected {
 impl<'a> LogProbs<'a> {
     /// Returns `None` if the episode's sampler log-probabilities are not known.
     pub fn of(episode: &'a Episode, old: &'a [f32]) -> Option<Self> {
-        Some(Self { old, rollout: episode.drawn.as_ref()?.log_probs(), mask: &episode.mask })
+        Some(Self { old, rollout: episode.sampling.as_ref()?.log_probs(), mask: &episode.mask })
     }
 
     fn unmasked(&self, values: &[f32]) -> Vec<f64> {
@@ -84,7 +83,7 @@ trait PerToken: Iterator<Item = Vec<f64>> + Clone {
 
 impl<T: Iterator<Item = Vec<f64>> + Clone> PerToken for T {}
 
-impl Correction {
+impl RolloutCorrection {
     /// Bypass mode is not handled here. It only changes which log-probabilities the caller passes in.
     pub fn new(algorithm: &Algorithm) -> Result<Self> {
         let weighting = matches!(algorithm.importance, Importance::Token | Importance::Sequence).then(|| Weighting {
@@ -109,7 +108,7 @@ impl Correction {
 
     /// The importance weights, if there is no rejection and no response's weights depend on another response. A
     /// response's old policy is then only needed when the update reaches it.
-    pub fn independent_weights(&self) -> Option<Weights> {
+    pub fn independent_weights(&self) -> Option<ImportanceWeights> {
         self.weighting.filter(|weighting| !weighting.normalize && self.rules.is_empty()).map(Weighting::unnormalized)
     }
 
@@ -121,7 +120,7 @@ impl Correction {
         let mut corrected_masks = corrected.masks.into_iter();
         let mut masks = Vec::with_capacity(batch.len());
         for (episode, _) in batch {
-            let mask = if episode.drawn.is_some() { corrected_masks.next() } else { None };
+            let mask = if episode.sampling.is_some() { corrected_masks.next() } else { None };
             masks.push(mask.unwrap_or_else(|| episode.mask.clone()));
         }
         Corrected { masks, ..corrected }
@@ -178,7 +177,7 @@ fn fraction(values: impl IntoIterator<Item: Borrow<f64>>, predicate: impl Fn(f64
 fn report_sequence_stats(prefix: &str, values: &[f64], ideal: f64, metrics: &mut Metrics) {
     let count = values.len() as f64;
     metrics.set(format!("{prefix}_seq_mean"), mean(values));
-    metrics.set(format!("{prefix}_seq_std"), deviation(values) * (count / (count - 1.0).max(1.0)).sqrt());
+    metrics.set(format!("{prefix}_seq_std"), std_dev(values) * (count / (count - 1.0).max(1.0)).sqrt());
     metrics.set(format!("{prefix}_seq_max"), largest(values));
     metrics.set(format!("{prefix}_seq_min"), smallest(values));
     metrics.set(format!("{prefix}_seq_max_deviation"), (largest(values) - ideal).max(ideal - smallest(values)));

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_settings::Band;
 use rlhf_track::Metrics;
-use rlhf_track::statistics::{deviation, largest, mean, smallest};
+use rlhf_track::statistics::{largest, mean, smallest, std_dev};
 
 use super::{PerToken, clamp_log_ratio, fraction, report_sequence_stats};
 
@@ -90,7 +90,7 @@ impl RejectionRule {
             ("mean", mean(measured.tokens())),
             ("max", largest(judged.tokens())),
             ("min", smallest(judged.tokens())),
-            ("std", deviation(measured.tokens().map(|value| value.clamp(low, self.high)))),
+            ("std", std_dev(measured.tokens().map(|value| value.clamp(low, self.high)))),
             ("fraction_high", fraction(judged.tokens(), |value| value > self.high)),
             ("fraction_low", fraction(judged.tokens(), |value| self.low.is_some() && value < low)),
             ("seq_fraction_high", fraction(&sequences, |value| value > self.high)),

@@ -4,7 +4,7 @@
 use rlhf_data::Episode;
 use rlhf_settings::Band;
 use rlhf_track::Metrics;
-use rlhf_track::statistics::{deviation, largest, mean, smallest};
+use rlhf_track::statistics::{largest, mean, smallest, std_dev};
 
 use super::{LogProbs, PerToken, clamp_log_ratio, fraction, report_sequence_stats};
 
@@ -18,14 +18,13 @@ pub struct Weighting {
 
 /// The importance weights of a batch. A response's weights are computed when they are needed.
 #[derive(Clone, Copy)]
-// RENAME: ImportanceWeights
-pub struct Weights {
+pub struct ImportanceWeights {
     weighting: Weighting,
     /// The number that the weights are divided by, to normalize them.
     pub divisor: f64,
 }
 
-impl Weights {
+impl ImportanceWeights {
     /// The weights of one response, `[tokens]`. A token that was masked before rejection gets 0.
     pub fn of(self, sequence: &LogProbs) -> Vec<f32> {
         let weights = self.weighting.truncated(self.weighting.ratios(sequence.log_ratios()));
@@ -35,7 +34,7 @@ impl Weights {
 
 /// An episode's importance weights, `[tokens]`, where `log_probs` is the numerator. They are all 1 if there are no
 /// `weights`, or if the episode's sampler log-probabilities are not known.
-pub fn importance_weights(weights: Option<Weights>, episode: &Episode, log_probs: &[f32]) -> Vec<f32> {
+pub fn importance_weights(weights: Option<ImportanceWeights>, episode: &Episode, log_probs: &[f32]) -> Vec<f32> {
     match (weights, LogProbs::of(episode, log_probs)) {
         (Some(weights), Some(log_probs)) => weights.of(&log_probs),
         _ => vec![1.0; episode.tokens.len()],
@@ -43,8 +42,8 @@ pub fn importance_weights(weights: Option<Weights>, episode: &Episode, log_probs
 }
 
 impl Weighting {
-    pub(super) fn unnormalized(self) -> Weights {
-        Weights { weighting: self, divisor: 1.0 }
+    pub(super) fn unnormalized(self) -> ImportanceWeights {
+        ImportanceWeights { weighting: self, divisor: 1.0 }
     }
 
     fn ratios(self, log_ratios: Vec<f64>) -> Vec<f64> {
@@ -61,7 +60,7 @@ impl Weighting {
         ratios.into_iter().map(truncate).collect()
     }
 
-    pub(super) fn weigh(self, log_ratios: &impl PerToken, metrics: &mut Metrics) -> Weights {
+    pub(super) fn weigh(self, log_ratios: &impl PerToken, metrics: &mut Metrics) -> ImportanceWeights {
         let raw = log_ratios.clone().map(|tokens| self.ratios(tokens));
         let weights = raw.clone().map(|tokens| self.truncated(tokens));
         self.report(log_ratios, &raw, &weights, metrics);
@@ -73,7 +72,7 @@ impl Weighting {
         let mean = mean(weights.flat_map(|tokens| tokens.into_iter().take(counted_tokens)));
         let divisor = if mean > 1e-8 { mean } else { 1.0 };
         metrics.set("rollout_is_batch_norm_factor", divisor);
-        Weights { weighting: self, divisor }
+        ImportanceWeights { weighting: self, divisor }
     }
 
     fn report(self, log_ratios: &impl PerToken, raw: &impl PerToken, weights: &impl PerToken, metrics: &mut Metrics) {
@@ -90,7 +89,7 @@ impl Weighting {
         metrics.set("rollout_is_min", min);
         let mean_weight = mean(weights.tokens());
         metrics.set("rollout_is_mean", mean_weight);
-        metrics.set("rollout_is_std", deviation(weights.tokens()));
+        metrics.set("rollout_is_std", std_dev(weights.tokens()));
         let second_moment = mean(weights.tokens().map(|weight| (weight / (mean_weight + 1e-8)).powi(2)));
         // If the weights are all 0, or nearly so, the effective sample size is 0.
         metrics.set("rollout_is_eff_sample_size", if second_moment > 0.0 { second_moment.recip() } else { 0.0 });

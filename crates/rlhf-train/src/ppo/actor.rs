@@ -4,21 +4,21 @@ use std::borrow::Cow;
 
 use anyhow::Result;
 use rlhf_core::Needs;
-use rlhf_data::{Detail, Draws, PolicyStats};
+use rlhf_data::{PolicyStats, RandomStream, StatsLevel};
 use rlhf_model::StreamKey;
 use rlhf_settings::Settings;
-use rlhf_track::Step;
+use rlhf_track::StepContext;
 use rlhf_track::console::Bar;
 use rlhf_track::statistics::mean;
 
 use super::Ppo;
-use super::algorithm::Algorithm;
+use super::algorithm::PpoAlgorithm;
 use super::experience::Experience;
 use super::loss_inputs::LossInputs;
 use crate::columns::FlatBatch;
-use crate::correction::{Correction, warn_of_rejection};
+use crate::correction::{RolloutCorrection, warn_of_rejection};
 use crate::learner::{Accumulated, Learner, LossTotals, UpdateLimits, UpdateReport};
-use crate::loss::{Aggregator, weigh};
+use crate::loss::{Aggregator, weighted};
 use crate::micro_batcher::policy_stats;
 use crate::objective::{PolicyProbe, k3_divergence};
 
@@ -34,7 +34,7 @@ impl Ppo<'_> {
         experience: &mut Experience,
         mini_batches: &[Vec<usize>],
         limits: UpdateLimits,
-        step: &mut Step,
+        step: &mut StepContext,
     ) -> Result<(UpdateReport, f64)> {
         if mini_batches.is_empty() {
             return Ok(Default::default());
@@ -47,7 +47,7 @@ impl Ppo<'_> {
         if let Some(floors) = limits.kl_floors {
             kl_coefficient = kl_coefficient.max(floors.in_loss);
         }
-        let key = Draws::Plugins.key(settings.seed, step.number, 0, 0);
+        let key = RandomStream::Plugins.key(settings.seed, step.number, 0, 0);
         let bypass = correction.as_ref().filter(|correction| settings.algorithm.bypass && correction.changes_loss());
         let mut loss = ActorLoss { algorithm, settings, bypass, kl_coefficient, key, has_kept_any: false };
         let bar = Bar::new("actor update", mini_batches.iter().map(Vec::len).sum());
@@ -76,7 +76,7 @@ impl Ppo<'_> {
             &experience.sequences,
             &probed,
             temperature,
-            Detail::Entropy,
+            StatsLevel::Entropy,
             "checking health",
         )?;
 
@@ -101,11 +101,11 @@ impl Ppo<'_> {
 
 /// The actor's loss: `policy loss - entropy_coeff × entropy + kl_coefficient × KL`, plus any distillation term.
 struct ActorLoss<'a> {
-    algorithm: &'a mut Algorithm,
+    algorithm: &'a mut PpoAlgorithm,
     settings: &'a Settings,
     /// In bypass mode, the correction that weights and rejects the policy loss's tokens. It compares the sampler's
     /// log-probabilities with the current ones.
-    bypass: Option<&'a Correction>,
+    bypass: Option<&'a RolloutCorrection>,
     /// Whether that correction has kept any token in any mini-batch.
     has_kept_any: bool,
     kl_coefficient: f64,
@@ -143,7 +143,7 @@ impl ActorLoss<'_> {
             let pack = actor.batcher.pack_for_policy(&experience.sequences, members)?;
             let pass = actor.model.policy_pass(&pack, temperature)?;
             let flat = FlatBatch::new(&experience.masks, members);
-            let stats = policy_stats(&pass.stats, Detail::Entropy);
+            let stats = policy_stats(&pass.stats, StatsLevel::Entropy);
             adopted.extend(experience.adopt_as_old(&flat, &pass.stats));
             let mut inputs = LossInputs::new(experience, flat, stats, aggregator, self.key);
             if let Some(correction) = self.bypass {
@@ -163,7 +163,7 @@ impl ActorLoss<'_> {
         totals.metrics.set("perf/skipped_ratio", skipped.len() as f64 / mini_batch.len() as f64);
         if let Some(correction) = self.bypass {
             // The correction's metrics cover the whole mini-batch.
-            let mut current = actor.batcher.cluster.pool(current_log_probs)?;
+            let mut current = actor.batcher.cluster.all_gather(current_log_probs)?;
             current.sort_by_key(|(index, _)| *index);
             let current = current.iter().map(|(index, log_probs)| (&experience.episodes[*index], &log_probs[..]));
             let corrected = correction.apply_to_episodes(&Vec::from_iter(current));
@@ -193,15 +193,15 @@ impl ActorLoss<'_> {
         let mut d_log_probs = policy.gradient;
 
         let entropy_coeff = self.settings.actor.entropy_coeff;
-        let entropy: f64 = weigh(&inputs.weights, &inputs.entropy).sum();
+        let entropy: f64 = weighted(&inputs.weights, &inputs.entropy).sum();
         let mut d_entropy: Vec<f32> = inputs.weights.iter().map(|weight| -entropy_coeff as f32 * weight).collect();
         totals.metrics.add("actor/entropy_loss", entropy);
         loss -= entropy_coeff * entropy;
 
         if let Some(term) = &mut self.algorithm.kl_in_loss {
             let tokens = term.estimator.divergence(&inputs.log_probs, &inputs.ref_log_probs)?;
-            let kl: f64 = weigh(&inputs.weights, &tokens.values).sum();
-            for (d_log_prob, d_kl) in d_log_probs.iter_mut().zip(weigh(&inputs.weights, &tokens.derivatives)) {
+            let kl: f64 = weighted(&inputs.weights, &tokens.values).sum();
+            for (d_log_prob, d_kl) in d_log_probs.iter_mut().zip(weighted(&inputs.weights, &tokens.derivatives)) {
                 *d_log_prob += (self.kl_coefficient * d_kl) as f32;
             }
             totals.metrics.add("actor/kl_loss", kl);
@@ -232,7 +232,7 @@ impl ActorLoss<'_> {
 
     /// Whether a sequence contributes nothing to the gradient, so that its forward and backward passes can be skipped.
     fn can_skip(&self, experience: &Experience, index: usize) -> bool {
-        let Algorithm { policy_loss, kl_in_loss, distillation, .. } = &*self.algorithm;
+        let PpoAlgorithm { policy_loss, kl_in_loss, distillation, .. } = &*self.algorithm;
         let Settings { actor, guard, .. } = self.settings;
         let is_regularized = actor.entropy_coeff != 0.0 || actor.learning.router_loss_coef != 0.0;
         let has_other_terms = kl_in_loss.is_some() || distillation.is_some() || is_regularized;
@@ -276,7 +276,7 @@ impl ActorLoss<'_> {
         aggregator: Aggregator,
     ) -> Result<Option<f64>> {
         let loss_needs_mini_batch = self.algorithm.policy_loss.descriptor().needs(Needs::MINI_BATCH);
-        if !loss_needs_mini_batch && !self.bypass.is_some_and(Correction::normalizes) {
+        if !loss_needs_mini_batch && !self.bypass.is_some_and(RolloutCorrection::normalizes) {
             return Ok(None);
         }
         let mut scored = self.current_stats(actor, experience, mini_batch, "ranking tokens")?;
@@ -306,14 +306,14 @@ impl ActorLoss<'_> {
         label: &str,
     ) -> Result<Vec<(usize, PolicyStats)>> {
         let temperature = self.settings.rollout.temperature;
-        actor.batcher.token_stats(&actor.model, &experience.sequences, indices, temperature, Detail::Entropy, label)
+        actor.batcher.token_stats(&actor.model, &experience.sequences, indices, temperature, StatsLevel::Entropy, label)
     }
 }
 
 /// Gives every rank the old token stats that each worker has `adopted` from its own micro-batches.
 fn all_gather_old_stats(actor: &Learner, experience: &mut Experience, adopted: Vec<usize>) -> Result<()> {
     let local = adopted.into_iter().map(|index| (index, std::mem::take(&mut experience.old[index]).into_owned()));
-    for (index, stats) in actor.batcher.cluster.pool(local.collect())? {
+    for (index, stats) in actor.batcher.cluster.all_gather(local.collect())? {
         experience.old[index] = Cow::Owned(stats);
     }
     Ok(())

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use rlhf_core::{AdvantageBatch, Needs};
-use rlhf_data::{Episode, group_numbers};
-use rlhf_track::Step;
+use rlhf_data::{Episode, dense_group_ids};
+use rlhf_track::StepContext;
 
 use super::Ppo;
 use super::experience::Experience;
-use crate::correction::{Corrected, Weights, warn_of_rejection};
+use crate::correction::{Corrected, ImportanceWeights, warn_of_rejection};
 use crate::learner::UpdateLimits;
-use crate::loss::{apply_kl_penalty, count};
+use crate::loss::{apply_kl_penalty, count_unmasked};
 
 impl Ppo<'_> {
     /// Subtracts the KL penalty from the rewards, if there is one, and returns its coefficient.
@@ -19,7 +19,7 @@ impl Ppo<'_> {
         &mut self,
         experience: &mut Experience,
         limits: UpdateLimits,
-        step: &mut Step,
+        step: &mut StepContext,
     ) -> Result<f64> {
         let Some(term) = &mut self.algorithm.kl_in_reward else { return Ok(0.0) };
         let planned = term.control.coefficient(step.number, self.total_steps)?;
@@ -48,7 +48,7 @@ impl Ppo<'_> {
 
     /// The importance weights, if they can be computed during the update, so that the old policy is not needed before
     /// it. The correction's metrics are then reported after the update.
-    pub(super) fn deferred_weights(&self) -> Option<Weights> {
+    pub(super) fn deferred_weights(&self) -> Option<ImportanceWeights> {
         if self.settings.algorithm.bypass {
             return None;
         }
@@ -57,7 +57,7 @@ impl Ppo<'_> {
 
     /// Applies importance weights and rejection to the responses whose sampler log-probabilities are known. Returns
     /// whether enough tokens remain to train on.
-    pub(super) fn apply_correction(&self, experience: &mut Experience, step: &mut Step) -> bool {
+    pub(super) fn apply_correction(&self, experience: &mut Experience, step: &mut StepContext) -> bool {
         let Some(correction) = &self.correction else { return true };
         experience.weights = self.deferred_weights();
         if experience.weights.is_some() {
@@ -72,7 +72,7 @@ impl Ppo<'_> {
 
         experience.weights = weights;
         // Whitening the advantages needs at least two tokens.
-        let kept_tokens: usize = masks.iter().map(|mask| count(mask)).sum();
+        let kept_tokens: usize = masks.iter().map(|mask| count_unmasked(mask)).sum();
         let is_empty = !self.settings.algorithm.rejection.is_empty() && kept_tokens < 2;
         experience.reject(masks);
         if is_empty {
@@ -84,7 +84,8 @@ impl Ppo<'_> {
     pub(super) fn estimate_advantages(&mut self, experience: &mut Experience) -> Result<()> {
         let Experience { batch, masks, rewards, values, old, .. } = &*experience;
         // The estimator sees the sequences of an episode as one, so that the episode counts once in its group.
-        let offsets = Vec::from_iter([0].into_iter().chain(batch.spans().iter().map(|span| masks.offsets()[span.end])));
+        let offsets =
+            Vec::from_iter([0].into_iter().chain(batch.sequence_ranges().iter().map(|span| masks.offsets()[span.end])));
         let episodes = &batch.episodes;
         let mut old_log_probs = Vec::new();
         if self.algorithm.advantage_needs(Needs::OLD_LOG_PROBS) {
@@ -95,7 +96,7 @@ impl Ppo<'_> {
             sum_pi_squared = Vec::from_iter(old.iter().map(|stats| &stats.sum_pi_squared[..])).concat();
         }
         let baselines: Vec<f32> = episodes.iter().filter_map(|episode| episode.score.baseline).collect();
-        let group_ids = group_numbers(episodes);
+        let group_ids = dense_group_ids(episodes);
         let components = reward_components(episodes);
         let components: Vec<(&str, &[f32])> = components.iter().map(|(name, values)| (*name, &values[..])).collect();
 

@@ -6,8 +6,7 @@ use rlhf_host::Instance;
 
 use super::distillation::Distillation;
 
-// RENAME: PpoAlgorithm
-pub struct Algorithm {
+pub struct PpoAlgorithm {
     pub advantage: Instance,
     pub policy_loss: Instance,
     pub kl_in_loss: Option<KlTerm>,
@@ -21,7 +20,7 @@ pub struct KlTerm {
     pub control: Instance,
 }
 
-impl Algorithm {
+impl PpoAlgorithm {
     pub fn advantage_needs(&self, needs: Needs) -> bool {
         self.advantage.descriptor().needs(needs)
     }

@@ -10,7 +10,7 @@ use super::Ppo;
 use super::experience::Experience;
 use crate::columns::FlatBatch;
 use crate::learner::{Accumulated, Learner, UpdateLimits, UpdateReport};
-use crate::loss::{value_loss, weigh};
+use crate::loss::{value_loss, weighted};
 use crate::micro_batcher::in_batch_order;
 
 impl Ppo<'_> {
@@ -58,13 +58,13 @@ fn gradients(
         let old_values = flat.gather(|index| &values[index]);
         let targets = flat.gather(|index| &returns[index]);
         let tokens = value_loss(&pass.values, &old_values, &targets, range);
-        let loss: f64 = weigh(&weights, &tokens.losses).sum();
+        let loss: f64 = weighted(&weights, &tokens.losses).sum();
         totals.loss += loss;
         totals.metrics.add("critic/vf_loss", loss);
         totals.metrics.add("critic/vf_clipfrac", aggregator.token_mean(tokens.clipped, &flat.mask));
         totals.metrics.add("critic/vpred_mean", aggregator.token_mean(pass.values.iter().copied(), &flat.mask));
 
-        let d_values = Vec::from_iter(weigh(&weights, &tokens.slopes).map(|derivative| derivative as f32));
+        let d_values = Vec::from_iter(weighted(&weights, &tokens.derivatives).map(|derivative| derivative as f32));
         pass.backward(&d_values, gradients)
     })
 }

@@ -6,7 +6,7 @@ use rlhf_host::Instance;
 use rlhf_track::Metrics;
 
 use super::loss_inputs::LossInputs;
-use crate::loss::{Aggregator, weigh};
+use crate::loss::{Aggregator, weighted};
 
 pub struct Distillation {
     pub estimator: Instance,
@@ -44,8 +44,8 @@ impl Distillation {
             }
             (result.loss, result.gradient)
         } else {
-            let derivatives = weigh(&inputs.weights, &tokens.derivatives).map(|derivative| derivative as f32);
-            (weigh(&inputs.weights, &tokens.values).sum(), derivatives.collect())
+            let derivatives = weighted(&inputs.weights, &tokens.derivatives).map(|derivative| derivative as f32);
+            (weighted(&inputs.weights, &tokens.values).sum(), derivatives.collect())
         };
         metrics.add("distillation/loss", loss);
         Ok((loss, gradient))

@@ -4,11 +4,11 @@
 
 use std::borrow::Cow;
 
-use rlhf_data::{Batch, Detail, Episode, PolicyStats};
+use rlhf_data::{Batch, Episode, PolicyStats, StatsLevel};
 use rlhf_model::TokenStats;
 
 use crate::columns::{Column, FlatBatch};
-use crate::correction::{Corrected, Correction, Weights, importance_weights};
+use crate::correction::{Corrected, ImportanceWeights, RolloutCorrection, importance_weights};
 use crate::micro_batcher::{Sequences, policy_stats};
 
 pub struct Experience<'a> {
@@ -26,7 +26,7 @@ pub struct Experience<'a> {
     pub teacher_log_probs: Vec<Vec<f32>>,
     pub values: Column<f32>,
     /// The rollout correction's importance weights, if it has any.
-    pub weights: Option<Weights>,
+    pub weights: Option<ImportanceWeights>,
     pub advantages: Column<f32>,
     pub returns: Column<f32>,
     /// In bypass mode, the sampler's log-probabilities replace the old policy's in the ratio.
@@ -64,14 +64,14 @@ impl<'a> Experience<'a> {
 
     /// The log-probabilities in the denominator of a sequence's policy ratio.
     pub fn old_log_probs(&self, index: usize) -> &[f32] {
-        match &self.episodes[index].drawn {
+        match &self.episodes[index].sampling {
             Some(sampled) if self.bypass => sampled.log_probs(),
             _ => &self.old[index].log_probs,
         }
     }
 
     /// Applies a rollout correction to the whole batch. Every sequence's old log-probabilities must be known.
-    pub fn corrected(&self, correction: &Correction) -> Corrected {
+    pub fn corrected(&self, correction: &RolloutCorrection) -> Corrected {
         let old_log_probs = self.old.iter().map(|stats| &stats.log_probs[..]);
         correction.apply_to_episodes(&Vec::from_iter(self.episodes.iter().zip(old_log_probs)))
     }
@@ -93,7 +93,7 @@ impl<'a> Experience<'a> {
             self.masks[index].copy_from_slice(kept);
         }
         // This works on whole episodes, because an episode's last sequence may have been rejected completely.
-        for span in self.batch.spans() {
+        for span in self.batch.sequence_ranges() {
             let tokens = self.masks.offsets()[span.start]..self.masks.offsets()[span.end];
             move_rewards_to_last_kept(&mut self.rewards.all[tokens.clone()], &self.masks.all[tokens]);
         }
@@ -105,7 +105,7 @@ impl<'a> Experience<'a> {
         let mut adopted = Vec::new();
         for (&index, stats) in flat.members.iter().zip(flat.split(stats)) {
             if self.lacks_old(index) {
-                self.old[index] = Cow::Owned(policy_stats(stats, Detail::Entropy));
+                self.old[index] = Cow::Owned(policy_stats(stats, StatsLevel::Entropy));
                 adopted.push(index);
             }
         }
@@ -124,7 +124,7 @@ fn move_rewards_to_last_kept(rewards: &mut [f32], kept: &[bool]) {
 mod tests {
     use std::sync::Arc;
 
-    use rlhf_data::{Drawn, Score, TokenRewards};
+    use rlhf_data::{SamplingRecord, Score, TokenRewards};
 
     use super::*;
 
@@ -137,10 +137,10 @@ mod tests {
             mask: vec![true; rewards.len()],
             text: String::new(),
             truncated: false,
-            drawn: None,
+            sampling: None,
             score: Score { rewards: TokenRewards::new(rewards), ..Score::default() },
             conversation: None,
-            earlier: Vec::new(),
+            earlier_sequences: Vec::new(),
         }
     }
 
@@ -164,7 +164,7 @@ mod tests {
 
     #[test]
     fn the_score_of_a_rejected_last_sequence_moves_to_an_earlier_sequence() {
-        let batch = batch(vec![Episode { earlier: vec![episode(&[0.0, 0.0])], ..episode(&[0.0, 1.0]) }]);
+        let batch = batch(vec![Episode { earlier_sequences: vec![episode(&[0.0, 0.0])], ..episode(&[0.0, 1.0]) }]);
         let sequences = batch.sequences();
         let mut experience = Experience::new(&batch, &sequences, false);
         experience.reject(vec![vec![true, true], vec![false, false]]);
@@ -181,8 +181,8 @@ mod tests {
 
     #[test]
     fn only_bypass_mode_takes_the_ratio_against_the_sampler() {
-        let drawn = Some(Drawn::new(vec![-1.0], PolicyStats::default()));
-        let batch = batch(vec![Episode { drawn, ..episode(&[0.0]) }]);
+        let sampling = Some(SamplingRecord::new(vec![-1.0], PolicyStats::default()));
+        let batch = batch(vec![Episode { sampling, ..episode(&[0.0]) }]);
         for (bypass, expected) in [(false, -2.0), (true, -1.0)] {
             let mut experience = Experience::new(&batch, &batch.episodes, bypass);
             experience.old[0] = stats(&[-2.0]);

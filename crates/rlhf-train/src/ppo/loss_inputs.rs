@@ -7,7 +7,7 @@ use rlhf_model::{StreamKey, stream};
 
 use super::experience::Experience;
 use crate::columns::FlatBatch;
-use crate::correction::{Corrected, Correction, importance_weights};
+use crate::correction::{Corrected, RolloutCorrection, importance_weights};
 use crate::loss::Aggregator;
 
 /// Owns the arrays that a [`LossBatch`] borrows. They are `[tokens]`, except for `keys`, which has one entry for each
@@ -66,7 +66,7 @@ impl LossInputs {
     ///
     /// Normalized importance weights are divided by `divisor` if it is given, and otherwise by the divisor of these
     /// episodes alone. The latter is returned.
-    pub fn correct(&mut self, episodes: &[Episode], correction: &Correction, divisor: Option<f64>) -> f64 {
+    pub fn correct(&mut self, episodes: &[Episode], correction: &RolloutCorrection, divisor: Option<f64>) -> f64 {
         let current: Vec<_> =
             self.flat.members.iter().map(|&index| &episodes[index]).zip(self.flat.split(&self.log_probs)).collect();
         let Corrected { weights, masks, .. } = correction.apply_to_episodes(&current);

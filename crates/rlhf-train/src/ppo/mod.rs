@@ -11,27 +11,27 @@ mod old_policy;
 mod statistics;
 
 use anyhow::Result;
-use rlhf_data::{Batch, Draws};
+use rlhf_data::{Batch, RandomStream};
 use rlhf_dist::interrupt;
 use rlhf_host::Instance;
 use rlhf_model::Model;
 use rlhf_settings::Settings;
-use rlhf_track::Step;
+use rlhf_track::StepContext;
 
-pub use self::algorithm::{Algorithm, KlTerm};
+pub use self::algorithm::{KlTerm, PpoAlgorithm};
 pub use self::distillation::Distillation;
 use self::experience::Experience;
 pub use self::old_policy::OldPolicySpec;
 use self::statistics::report_rewards;
-use crate::correction::Correction;
+use crate::correction::RolloutCorrection;
 use crate::learner::{KlCoefficients, Learner, UpdateLimits};
 use crate::objective::{Objective, StepHealth};
 use crate::reference::ReferencePolicy;
 
 pub struct Ppo<'a> {
     pub settings: &'a Settings,
-    pub algorithm: Algorithm,
-    pub correction: Option<Correction>,
+    pub algorithm: PpoAlgorithm,
+    pub correction: Option<RolloutCorrection>,
     pub old_policy: OldPolicySpec,
     pub actor: Learner,
     pub critic: Option<Learner>,
@@ -41,8 +41,8 @@ pub struct Ppo<'a> {
 }
 
 impl Objective for Ppo<'_> {
-    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<StepHealth>> {
-        let key = Draws::MiniBatches.key(self.settings.seed, step.number, 0, 0);
+    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut StepContext) -> Result<Option<StepHealth>> {
+        let key = RandomStream::MiniBatches.key(self.settings.seed, step.number, 0, 0);
         let critic_is_warming_up = self.critic.is_some() && step.number < self.settings.critic.warmup;
         let actor_batches = if critic_is_warming_up { Vec::new() } else { self.actor.mini_batches(batch, key) };
         let sequences = batch.sequences();
@@ -76,7 +76,7 @@ impl Objective for Ppo<'_> {
         self.estimate_advantages(&mut experience)?;
 
         // The weights change from here on, so signals are deferred until the end of the step.
-        let _hold = interrupt::hold();
+        let _hold = interrupt::defer();
         step.enter("update_critic")?;
         let critic = self.update_critic(&experience, batch, key, limits, &mut step.metrics)?;
 

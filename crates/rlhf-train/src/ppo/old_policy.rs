@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use rlhf_core::Needs;
-use rlhf_data::{Detail, Episode, PolicyStats};
+use rlhf_data::{Episode, PolicyStats, StatsLevel};
 use rlhf_host::Descriptor;
 use rlhf_model::Hardware;
 use rlhf_settings::Settings;
@@ -19,16 +19,16 @@ use rlhf_track::statistics::mean;
 
 use super::Ppo;
 use super::experience::Experience;
-use crate::correction::Correction;
+use crate::correction::RolloutCorrection;
 use crate::learner::Learner;
 
 /// The rules for where a run gets its old policy. The trainer and the time estimate both read them.
 #[derive(Clone, Copy)]
 pub struct OldPolicySpec {
     /// The token stats that the sampler records when it has the current weights.
-    pub sampled: Detail,
+    pub sampled: StatsLevel,
     /// The token stats of the old policy that a step needs.
-    needed: Detail,
+    needed: StatsLevel,
     /// Whether the advantages or the rollout correction need the old policy, so that it cannot wait for the updates.
     is_needed_before_updates: bool,
 }
@@ -38,36 +38,37 @@ impl OldPolicySpec {
     pub fn new(
         settings: &Settings,
         estimator: &Descriptor,
-        correction: Option<&Correction>,
+        correction: Option<&RolloutCorrection>,
         hardware: Hardware,
     ) -> Self {
         let bypass = settings.algorithm.bypass;
-        let needed = if estimator.needs(Needs::SUM_PI_SQUARED) { Detail::SumPiSquared } else { Detail::Entropy };
+        let needed =
+            if estimator.needs(Needs::SUM_PI_SQUARED) { StatsLevel::SumPiSquared } else { StatsLevel::Entropy };
         let sampled = if settings.rollout.recompute_log_probs || (correction.is_some() && !bypass) {
             // The trainer computes the old policy itself, and compares it with the sampler's log-probabilities.
-            Detail::LogProbs
+            StatsLevel::LogProbs
         } else if hardware.decoding_is_exact() || bypass {
             needed
         } else {
             // Decoding may round differently, which the ratio would mistake for a change of the policy.
-            Detail::Nothing
+            StatsLevel::Nothing
         };
         let corrects_before_updates =
             correction.is_some_and(|correction| bypass || correction.independent_weights().is_none());
         let is_needed_before_updates = corrects_before_updates
             || settings.algorithm.kl_in_reward
             || estimator.needs(Needs::OLD_LOG_PROBS)
-            || needed == Detail::SumPiSquared;
+            || needed == StatsLevel::SumPiSquared;
         Self { sampled, needed, is_needed_before_updates }
     }
 
     /// The fraction of a batch that needs a separate forward pass for its old policy. `is_stale` says that the episodes
     /// are stored or come from asynchronous rollouts, so that the sampler records no usable token stats.
     pub fn recomputed_fraction(&self, is_stale: bool, mini_batches: usize) -> f64 {
-        let sampled = if is_stale { Detail::Nothing } else { self.sampled };
+        let sampled = if is_stale { StatsLevel::Nothing } else { self.sampled };
         if sampled >= self.needed {
             0.0
-        } else if self.first_update_can_compute(sampled == Detail::LogProbs) {
+        } else if self.first_update_can_compute(sampled == StatsLevel::LogProbs) {
             1.0 - 1.0 / mini_batches as f64
         } else {
             1.0
@@ -123,7 +124,7 @@ impl Ppo<'_> {
 }
 
 fn sampler_stats(episode: &Episode) -> Option<&PolicyStats> {
-    Some(&episode.drawn.as_ref()?.stats)
+    Some(&episode.sampling.as_ref()?.stats)
 }
 
 /// Reports how far the sampler's probabilities and log-probabilities are from the trainer's.

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use rlhf_core::Needs;
-use rlhf_data::{PolicyStats, group_numbers, grouped, has_signal};
+use rlhf_data::{PolicyStats, dense_group_ids, has_signal, split_by_id};
 use rlhf_track::Metrics;
 use rlhf_track::statistics::{mean, variance};
 
@@ -12,11 +12,11 @@ use super::Ppo;
 use super::experience::Experience;
 use crate::advice::SIGNAL_RATIO;
 use crate::columns::FlatBatch;
-use crate::loss::{Aggregator, weigh};
+use crate::loss::{Aggregator, weighted};
 
 pub(super) fn report_rewards(Experience { batch, rewards, .. }: &Experience, metrics: &mut Metrics) {
     let total = |span: Range<usize>| span.flat_map(|index| &rewards[index]).copied().map(f64::from).sum::<f64>();
-    metrics.summarise("critic/rewards", batch.spans().into_iter().map(total));
+    metrics.summarise("critic/rewards", batch.sequence_ranges().into_iter().map(total));
 }
 
 impl Ppo<'_> {
@@ -42,11 +42,11 @@ impl Ppo<'_> {
 
         // An advantage estimator that ignores groups compares responses across the whole batch.
         let group_ids = if self.algorithm.advantage_needs(Needs::GROUPS) {
-            group_numbers(episodes)
+            dense_group_ids(episodes)
         } else {
             vec![0; episodes.len()]
         };
-        let groups = grouped(group_ids, episodes.iter().map(|episode| episode.score.shaped()));
+        let groups = split_by_id(group_ids, episodes.iter().map(|episode| episode.score.shaped()));
         metrics.set(SIGNAL_RATIO, mean(groups.iter().map(|rewards| f64::from(has_signal(rewards)))));
 
         // For this metric, verl does not count fully masked sequences.
@@ -54,7 +54,7 @@ impl Ppo<'_> {
         let aggregator =
             Aggregator { sequences, ..self.actor.aggregator(&FlatBatch::new(masks, &experience.sequences.indices())) };
         let weighted_entropy = |(mask, old): (&[bool], &Cow<PolicyStats>)| {
-            Vec::from_iter(weigh(&aggregator.weights(&[0, mask.len()], mask), &old.entropy))
+            Vec::from_iter(weighted(&aggregator.weights(&[0, mask.len()], mask), &old.entropy))
         };
         metrics.set("actor/entropy", masks.episodes().zip(old).flat_map(weighted_entropy).sum());
     }

@@ -46,14 +46,14 @@ pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path, world: Wor
         console::note(format!("\nRun {number} of {total}: {name}"));
         if let Err(error) = train(&variant.run_inputs(offset, out), world) {
             // After a failure, the ranks may no longer be at the same collective, so several ranks cannot continue.
-            if error.is::<Interrupted>() || world.all.size() > 1 {
+            if error.is::<Interrupted>() || world.group.size() > 1 {
                 return Err(error);
             }
             console::warn(format!("{name} failed, and the others go on: {error:#}"));
             failures.push(name);
         }
     }
-    world.all.lead(|| summary::write(&axes, &variants, seeds, out))?;
+    world.group.broadcast_from_leader(|| summary::write(&axes, &variants, seeds, out))?;
     ensure!(
         failures.is_empty(),
         "{} of {total} runs failed: {}. The same command tries them again",
@@ -81,13 +81,14 @@ fn check_variant(variant: &mut Variant, seeds: u64, out: &Path, registry: &Regis
     let first_run = resolve::training(&variant.run_inputs(0, out), world)?;
     first_run.job.require_adapter()?;
     estimate::check_fits_here(&first_run.spec, world)?;
-    let existing =
-        world.all.lead(|| Ok((0..seeds).filter(|&offset| variant.folder(offset, out).exists()).collect::<Vec<_>>()))?;
+    let existing = world.group.broadcast_from_leader(|| {
+        Ok((0..seeds).filter(|&offset| variant.folder(offset, out).exists()).collect::<Vec<_>>())
+    })?;
     for offset in existing {
         let mut run = resolve::training(&variant.run_inputs(offset, out), world)?;
-        world
-            .all
-            .lead(|| Start::require_same_run(&variant.folder(offset, out), &run.identity()?, &run.spec.settings))?;
+        world.group.broadcast_from_leader(|| {
+            Start::require_same_run(&variant.folder(offset, out), &run.identity()?, &run.spec.settings)
+        })?;
     }
     first_run.spec.settings.to_yaml()
 }

@@ -59,7 +59,7 @@ pub fn write(axes: &[Axis], variants: &[Variant], seeds: u64, out: &Path) -> Res
         }
         table.push([&variant.values[..], &result_cells(&results, seeds)].concat());
         if !finished.is_empty() {
-            groups.push(report::Group { label: variant.label.clone(), folders: finished });
+            groups.push(report::RunGroup { label: variant.label.clone(), folders: finished });
         }
     }
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use rlhf_data::stable_hash;
-use rlhf_host::{Kind, Registry, Spec};
+use rlhf_host::{Kind, PluginSpec, Registry};
 use rlhf_settings::{Inputs, our_key};
 use rlhf_track::secrets::Secrets;
 use serde_json::Value;
@@ -35,7 +35,7 @@ impl Axis {
                 if name.parse::<Kind>().is_ok() { "plugins.any".into() } else { our_key(name.trim_start_matches('+')) };
             let listed = Value::from(values.clone());
             ensure!(
-                Secrets::of_environment().masked(&key, listed.clone()) == listed,
+                Secrets::from_environment().masked(&key, listed.clone()) == listed,
                 "--vary {name} lists a secret, which would name the runs' folders; \
                  list variables, as in ${{oc.env:NAME}}"
             );
@@ -58,9 +58,9 @@ impl Axis {
             (Kind::Parallel, NONE) => inputs.overrides.push("plugins.parallel=[]".into()),
             (Kind::Kl, NONE) => inputs.overrides.push("algorithm.kl_in_loss=false".into()),
             _ => {
-                let spec: Spec = value.parse()?;
+                let spec: PluginSpec = value.parse()?;
                 let name = registry.find(&spec, Some(kind))?.name;
-                inputs.plugins.push(Spec { kind: Some(kind), name: Some(name), ..spec }.to_string());
+                inputs.plugins.push(PluginSpec { kind: Some(kind), name: Some(name), ..spec }.to_string());
             }
         }
         Ok(())

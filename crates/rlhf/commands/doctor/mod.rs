@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use candle_core::DType;
-use rlhf_dist::{Group, World, find_mpi};
+use rlhf_dist::{ProcessGroup, World, find_mpi};
 use rlhf_kernels::{check, gpu};
 use rlhf_settings::Device;
 use rlhf_track::console::result;
@@ -101,7 +101,7 @@ pub fn run(arguments: &Arguments, world: World) -> Result<()> {
     }
     describe_node();
 
-    let ranks = world.all;
+    let ranks = world.group;
     let gpus: Vec<usize> = match arguments.device {
         Device::Auto if gpu::count().is_err() => Vec::new(),
         Device::Auto if ranks.size() == 1 => (0..gpu::count()?).collect(),
@@ -149,7 +149,7 @@ fn assignments(gpus: &[usize]) -> Vec<Assignment> {
 
 /// Runs `checks` on every rank. Prints rank 0's lines as they arrive, and then the other ranks' failures. Returns the
 /// total number of failures.
-fn run_and_print(ranks: Group, checks: impl FnOnce(&mut dyn FnMut(Line)) -> Result<()>) -> Result<usize> {
+fn run_and_print(ranks: ProcessGroup, checks: impl FnOnce(&mut dyn FnMut(Line)) -> Result<()>) -> Result<usize> {
     let mut own_faults = Vec::new();
     checks(&mut |line| {
         result(&line.text);
@@ -157,7 +157,7 @@ fn run_and_print(ranks: Group, checks: impl FnOnce(&mut dyn FnMut(Line)) -> Resu
             own_faults.push(line.text);
         }
     })?;
-    let faults = ranks.exchange(own_faults)?;
+    let faults = ranks.all_gather_object(own_faults)?;
     for (rank, lines) in faults.iter().enumerate().skip(1) {
         for text in lines {
             result(format!("{text}, on rank {rank}"));
@@ -183,7 +183,7 @@ fn describe_node() {
 
 /// Returns the name and version of the first Python interpreter that runs.
 fn python_version() -> Option<String> {
-    rlhf_process::python::candidates(None).into_iter().find_map(|program| {
+    rlhf_process::python::interpreter_candidates(None).into_iter().find_map(|program| {
         let output = Command::new(&program).arg("--version").output().ok().filter(|output| output.status.success())?;
         Some(format!("{} is {}", program.display(), String::from_utf8_lossy(&output.stdout).trim()))
     })

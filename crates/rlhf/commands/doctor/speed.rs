@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rlhf_kernels::check::{self, Guarded, Timing, Timings};
-use rlhf_model::{Config, Footprint, Hardware, Head, Model, ModelUse, Options, Training};
+use rlhf_kernels::check::{self, FallbackKernels, Timing, TimingSink};
+use rlhf_model::{Footprint, Hardware, Head, Model, ModelConfig, ModelOptions, ModelUse, Training};
 
 use super::protocol::Line;
 use super::worker::Worker;
@@ -55,7 +55,7 @@ struct Timer<'a, 'b> {
     roofline: Roofline,
 }
 
-impl Timings for Timer<'_, '_> {
+impl TimingSink for Timer<'_, '_> {
     fn offer(&mut self, operation: &str, variant: &str, measure: &dyn Fn() -> Result<Timing>) -> Result<()> {
         let name = format!("{operation} {variant}");
         let roofline = self.roofline;
@@ -63,7 +63,7 @@ impl Timings for Timer<'_, '_> {
     }
 }
 
-pub fn run(worker: &mut Worker, config: &Config) -> Result<()> {
+pub fn run(worker: &mut Worker, config: &ModelConfig) -> Result<()> {
     let kernels = worker.kernels.clone();
     let roofline = Roofline {
         flops: device::peak_flops(&*kernels, &Default::default()),
@@ -86,7 +86,7 @@ pub fn run(worker: &mut Worker, config: &Config) -> Result<()> {
     Ok(())
 }
 
-fn time_decoding(worker: &mut Worker, config: &Config, roofline: Roofline) -> Result<()> {
+fn time_decoding(worker: &mut Worker, config: &ModelConfig, roofline: Roofline) -> Result<()> {
     let mut sizes = worker.arguments.decode.clone();
     if sizes.is_empty() && worker.kernels.gpu().is_some() {
         for sequences in [8, 256, 1024] {
@@ -102,13 +102,13 @@ fn time_decoding(worker: &mut Worker, config: &Config, roofline: Roofline) -> Re
         if replaced.is_empty() { String::new() } else { format!("  with the reference for {}", replaced.join(", ")) };
     let mut kernels = worker.kernels.clone();
     if !replaced.is_empty() {
-        kernels = Arc::new(Guarded::new(kernels, replaced));
+        kernels = Arc::new(FallbackKernels::new(kernels, replaced));
     }
 
-    let options = Options { kernels: kernels.clone(), ..Options::new(Head::Language, Training::Frozen) };
+    let options = ModelOptions { kernels: kernels.clone(), ..ModelOptions::new(Head::Language, Training::Frozen) };
     let footprint = Footprint::on(Hardware::of(&*kernels), config, &options)?;
     let model = Model::random(config.clone(), options, 0)?;
-    let weights = Footprint::multiplied(config)? as f64;
+    let weights = Footprint::active_parameters(config)? as f64;
     for DecodeSize { sequences, context } in sizes {
         let name = format!("decode {sequences}x{context}");
         if context > config.context {
@@ -121,7 +121,7 @@ fn time_decoding(worker: &mut Worker, config: &Config, roofline: Roofline) -> Re
                 Some(gpu) => gpu.memory()?.free / 10 * 8,
                 None => HOST_CACHE_BYTES,
             };
-            let max_cache_tokens = (free / footprint.cache.token().max(1)) as usize;
+            let max_cache_tokens = (free / footprint.cache.bytes_per_token().max(1)) as usize;
             let cached = sequences * context;
             let attention = 4 * cached * config.layers * config.heads.query_width();
             let weight_bytes = weights * kernels.precision().size_in_bytes() as f64;

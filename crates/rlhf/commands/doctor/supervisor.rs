@@ -67,7 +67,7 @@ pub fn supervise(mut assignment: Assignment, limit: Option<Duration>, mut show: 
 
 /// Runs the current command line again with `--worker`, and returns the process and a channel of its messages.
 fn start_worker(assignment: &Assignment) -> Result<(Child, Receiver<WorkerMessage>)> {
-    let mut command = Command::new(rlhf_process::own_program()?);
+    let mut command = Command::new(rlhf_process::current_executable()?);
     command.args(std::env::args_os().skip(1)).arg("--worker").arg(serde_json::to_string(assignment)?);
     let mut worker = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start a worker")?;
     let output = BufReader::new(worker.stdout.take().context("the worker has no output")?);

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
-use rlhf_dist::Group;
+use rlhf_dist::ProcessGroup;
 use rlhf_kernels::Kernels;
 
 use super::protocol::Line;
@@ -11,7 +11,7 @@ use super::protocol::Line;
 /// allows, to expose missing synchronization.
 pub fn offloading(kernels: &dyn Kernels) -> Result<Line> {
     let want: Vec<f32> = (0..100_003).map(|at| at as f32).collect();
-    let offloaded = kernels.park(&Tensor::new(&want[..], kernels.device())?)?;
+    let offloaded = kernels.offload(&Tensor::new(&want[..], kernels.device())?)?;
     let on_host = offloaded.to_vec1::<f32>()?;
     let returned = kernels.fetch(&offloaded)?;
     kernels.assign(&offloaded, &offloaded.zeros_like()?)?;
@@ -42,8 +42,8 @@ pub fn pageable_uploads(kernels: &dyn Kernels) -> Result<Line> {
 
 /// Checks each collective. Every rank's input has one block of 1000 values for each rank, and block `b` of rank `r` is
 /// filled with `r + 2 b`.
-pub fn collectives(kernels: &dyn Kernels, world: Group) -> Result<Vec<Line>> {
-    let group = world.connect(kernels.device())?;
+pub fn collectives(kernels: &dyn Kernels, world: ProcessGroup) -> Result<Vec<Line>> {
+    let group = world.connect_nccl(kernels.device())?;
     let rank = group.rank();
     let ranks = group.size();
     let blocks =
@@ -64,12 +64,12 @@ pub fn collectives(kernels: &dyn Kernels, world: Group) -> Result<Vec<Line>> {
     if ranks > 1 {
         // Each rank sends one block to every lower rank, and none to the others.
         let received =
-            group.trade_rows(&sent.reshape((ranks, ()))?, |from, to| usize::from(to < from))?.flatten_all()?;
+            group.all_to_all_rows(&sent.reshape((ranks, ()))?, |from, to| usize::from(to < from))?.flatten_all()?;
         let expected =
             blocks(&|at| if rank + 1 < ranks { rank + 1 + at + 2 * rank } else { 0 }, (ranks - rank - 1).max(1));
         lines.push(verdict("uneven all_to_all", received, expected)?);
         let ones = (sent.ones_like()? * f64::from(rank < 2))?.to_dtype(DType::BF16)?;
-        group.sum_in_place(&ones)?;
+        group.all_reduce_in_place(&ones)?;
         lines.push(verdict("bfloat16 sum", ones.to_dtype(DType::F32)?, blocks(&|_| 2, ranks))?);
     }
     Ok(lines)

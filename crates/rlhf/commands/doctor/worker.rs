@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::DType;
-use rlhf_dist::Group;
+use rlhf_dist::ProcessGroup;
 use rlhf_kernels::Kernels;
-use rlhf_kernels::check::{self, FEWEST_ROUNDS, Sizes};
+use rlhf_kernels::check::{self, MIN_ROUNDS, Sizes};
 use rlhf_track::console;
 
 use super::protocol::{Assignment, Line, WorkerMessage};
@@ -37,7 +37,7 @@ pub fn run(arguments: &Arguments, assignment: &Assignment) -> Result<()> {
         worker.task("pageable_uploads", "pageable_uploads", || Ok(vec![transfers::pageable_uploads(&*kernels)?]))?;
     }
     if assignment.checks_nccl {
-        worker.task("nccl", "nccl", || transfers::collectives(&*kernels, Group::default()))?;
+        worker.task("nccl", "nccl", || transfers::collectives(&*kernels, ProcessGroup::default()))?;
     }
     let unchecked = Vec::from_iter(check::operations().filter(|operation| kernels.uses_reference(operation)));
     if !unchecked.is_empty() {
@@ -47,7 +47,7 @@ pub fn run(arguments: &Arguments, assignment: &Assignment) -> Result<()> {
     let Some(model) = &arguments.model else { return Ok(()) };
     let config = Pretrained::locate_config(model)?.config;
     worker.note("\nThe same at the model's shapes")?;
-    worker.compare_kernels(rounds.min(FEWEST_ROUNDS), Sizes::Model(config.shape()))?;
+    worker.compare_kernels(rounds.min(MIN_ROUNDS), Sizes::Model(config.shape()))?;
     if let Some(why) = kernels.gpu().and_then(|gpu| gpu.slow_attention(config.heads)) {
         worker.note(format!("  Its attention takes the slow reference path: {why}"))?;
     }

@@ -16,12 +16,12 @@ use parquet::file::metadata::ParquetMetaData;
 use serde_json::{Map, Value};
 
 use super::{DataFile, OnRecord, Origin};
-use crate::{Columns, Provenance, limits};
+use crate::{ColumnOptions, Provenance, limits};
 
 /// Batches are smaller than this if the rows are large.
 const MAX_BATCH_ROWS: usize = 64;
 
-pub(super) fn read(file: File, source: DataFile, columns: &Columns, on_record: OnRecord) -> Result<()> {
+pub(super) fn read(file: File, source: DataFile, columns: &ColumnOptions, on_record: OnRecord) -> Result<()> {
     let name = source.name.clone();
     let damaged = || damaged(&name);
     ensure!(

@@ -6,8 +6,8 @@ use candle_core::{DType, Tensor};
 use super::{SEQUENCE, Timer};
 use crate::check::ModelShape;
 use crate::{
-    Attended, Before, Cache, DecodeBatch, DecodeRow, DeltaHeads, DeltaInput, DeltaParameterGradients, Groups, Kernels,
-    Op, Routing, Sampling, Scan, Stack, Token,
+    AttentionOutput, CacheKind, DecodeBatch, DecodeRow, DeltaHeads, DeltaInput, DeltaParameterGradients, ExpertGroups,
+    InputToken, Kernels, Op, Predecessor, Routing, Sampling, Scan, Stack,
 };
 
 const EXPERTS: usize = 32;
@@ -21,7 +21,7 @@ impl Timer<'_> {
         let sinks = self.inputs.floats(&[heads.query], 1.0)?;
         let log_sum_exp = self.inputs.floats(&[heads.query, self.tokens], 9.0)?.t()?;
         let d_sinks = sinks.copy()?;
-        let attended = || Attended { output: output.clone(), log_sum_exp: log_sum_exp.clone() };
+        let attended = || AttentionOutput { output: output.clone(), log_sum_exp: log_sum_exp.clone() };
         self.measure("sink_backward", "", 0, &[&output; 2], |k| {
             k.sink_backward(&output, &attended(), &sinks, &d_sinks)
         })?;
@@ -39,7 +39,8 @@ impl Timer<'_> {
             k.route_backward(&routes.weights, &logits, &routing, &routes.experts)
         })?;
 
-        let Groups { starts, places, .. } = Groups::new(&routes.experts.flatten_all()?.to_vec1()?, TOP_K, EXPERTS);
+        let ExpertGroups { starts, places, .. } =
+            ExpertGroups::new(&routes.experts.flatten_all()?.to_vec1()?, TOP_K, EXPERTS);
         let width = intermediate.div_ceil(TOP_K);
         let x = self.activations(hidden)?;
         let pairs = self.inputs.activations(&[places.len(), hidden], 1.0)?;
@@ -63,10 +64,10 @@ impl Timer<'_> {
             k.combine_backward(&x, &pairs, &places, &routes.weights)
         })?;
 
-        let mut batch = DecodeBatch::new(self.kernels, heads, &[Cache::State([1, 0])], [1, 1], None)?;
+        let mut batch = DecodeBatch::new(self.kernels, heads, &[CacheKind::State([1, 0])], [1, 1], None)?;
         let table = Tensor::zeros((1, 1), DType::F32, x.device())?;
         let row = DecodeRow {
-            token: Token::Known(0),
+            token: InputToken::Known(0),
             position: 0,
             pages: Vec::new(),
             window_pages: Vec::new(),
@@ -89,14 +90,15 @@ impl Timer<'_> {
     }
 
     pub(super) fn recurrences(&mut self) -> Result<()> {
-        let size = self.model.hidden.min(DeltaHeads::LARGEST);
+        let size = self.model.hidden.min(DeltaHeads::MAX_SIZE);
         let heads = DeltaHeads {
             key: self.model.hidden / size,
             value: self.model.hidden / size,
             key_size: size,
             value_size: size,
         };
-        let before = |row: usize| if row.is_multiple_of(SEQUENCE) { Before::Nothing } else { Before::Row(row - 1) };
+        let before =
+            |row: usize| if row.is_multiple_of(SEQUENCE) { Predecessor::Nothing } else { Predecessor::Row(row - 1) };
         let scan = Scan::new((0..self.tokens).map(before).collect(), &[]);
         let x = self.activations(heads.width())?;
         let weight = self.inputs.floats(&[heads.width(), 1, TAPS], 1.0)?;

@@ -10,8 +10,9 @@ use candle_core::{DType, Tensor};
 
 use super::{Inputs, ModelShape, Sizes};
 use crate::{
-    Activation, AdamStep, Cache, CacheQkv, DecodeBatch, DecodeRow, Draw, Indices, Kernels, NormGradients, NormKind,
-    NormWeights, Op, PAGE, Qkv, Rope, Sampling, Segment, Segments, Token, TokenGradient, TopRequest, Weight,
+    Activation, AdamStep, CacheKind, CacheQkv, DecodeBatch, DecodeRow, Indices, InputToken, Kernels, NormGradients,
+    NormKind, NormWeights, Op, PAGE_SIZE, Qkv, Rope, SampleRequest, Sampling, Segment, Segments, TokenGradient,
+    TopRequest, Weight,
 };
 
 /// The minimum duration of a measurement, in seconds.
@@ -27,8 +28,7 @@ pub struct Timing {
 }
 
 /// Decides which kernels are timed, and receives their timings.
-// RENAME: TimingSink
-pub trait Timings {
+pub trait TimingSink {
     /// Offers one measurement, which runs only if `measure` is called. `variant` tells an operation's timings apart.
     fn offer(&mut self, operation: &str, variant: &str, measure: &dyn Fn() -> Result<Timing>) -> Result<()>;
 }
@@ -55,12 +55,12 @@ struct Timer<'a> {
     model: ModelShape,
     tokens: usize,
     inputs: Inputs,
-    timings: &'a mut dyn Timings,
+    timings: &'a mut dyn TimingSink,
 }
 
 /// Times the kernels for a micro-batch of `tokens` tokens. The logits have 1/8 as many rows, and a decode step 1/32.
 /// The reference computes the inputs, so that a fast kernel runs only when it is timed.
-pub fn time(kernels: &dyn Kernels, model: ModelShape, tokens: usize, timings: &mut dyn Timings) -> Result<()> {
+pub fn time(kernels: &dyn Kernels, model: ModelShape, tokens: usize, timings: &mut dyn TimingSink) -> Result<()> {
     let mut timer = Timer { kernels, model, tokens, inputs: Inputs::new(kernels, 0, Sizes::Model(model)), timings };
     timer.gemms()?;
     timer.attention()?;
@@ -188,7 +188,8 @@ impl Timer<'_> {
         self.measure("token_stats", "", 0, &[&logits], |k| k.token_stats(&logits, &targets, 1.0))?;
         for (variant, top_p) in [("", 1.0), ("top-p", 0.9)] {
             let sampling = Sampling { temperature: 1.0, top_k: None, top_p };
-            let requests: Vec<Draw> = (0..rows).map(|row| Draw { row, uniform: 0.5, sampling }).collect();
+            let requests: Vec<SampleRequest> =
+                (0..rows).map(|row| SampleRequest { row, uniform: 0.5, sampling }).collect();
             self.measure("sample", variant, 0, &[&logits], |k| k.sample(&logits, &requests))?;
         }
         let requests = Vec::from_iter((0..rows).map(|row| TopRequest { row, temperature: 1.0, count: 5 }));
@@ -205,17 +206,17 @@ impl Timer<'_> {
     fn decoding(&mut self) -> Result<()> {
         let ModelShape { hidden, heads, .. } = self.model;
         let count = self.tokens.div_ceil(32);
-        let pages = SEQUENCE / PAGE;
+        let pages = SEQUENCE / PAGE_SIZE;
         let projected = self.inputs.qkv(heads, count, count)?;
         let Qkv { query, key, value } = self.inputs.qkv(heads, count, count * SEQUENCE)?;
         let row = |row: usize| {
             let pages = (row * pages..(row + 1) * pages).map(|page| page as u32).collect();
-            let token = Token::Known(row as u32);
+            let token = InputToken::Known(row as u32);
             let position = SEQUENCE - 1;
             let window_pages = Vec::new();
             DecodeRow { token, position, pages, window_pages, state: 0, uniform: 0.5, sampling: Sampling::GREEDY }
         };
-        let mut batch = DecodeBatch::new(self.kernels, heads, &[Cache::Pages], [count, pages], None)?;
+        let mut batch = DecodeBatch::new(self.kernels, heads, &[CacheKind::Pages], [count, pages], None)?;
         batch.fill(self.kernels, &[[key.clone(), value]], (0..count).map(row).collect())?;
 
         let x = self.inputs.activations(&[count, hidden], 1.0)?;

@@ -12,15 +12,15 @@ use half::bf16;
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
-use super::backend::{Multiplier, Unit};
+use super::backend::{Bf16Backend, Multiplier};
 use super::block::{Accumulators, Block, HALF, Line, SIDE, pack_by_rows, pack_by_terms, write_part};
 use super::prefetch::Prefetcher;
 use super::softmax::{exp2, mask_outside, round_into, vectors, vectors_mut, whole_chunks};
 use crate::cpu::attention::{chunk_ranges, segments_of};
 use crate::cpu::dispatch::{dispatch, here};
-use crate::cpu::memory::{Output, Scratch, Shared, read};
+use crate::cpu::memory::{Scratch, SharedPtr, UninitTensor, read};
 use crate::cpu::simd::prefetch;
-use crate::{Attended, Heads, Pages, Qkv, Segment, require};
+use crate::{AttentionOutput, Heads, PageTables, Qkv, Segment, require};
 
 /// The number of keys that are packed and scored at a time.
 pub const KEY_SPAN: usize = 256;
@@ -30,13 +30,13 @@ pub const SCORE_STRIDE: usize = KEY_SPAN + HALF;
 const MAX_QUERIES_PER_TASK: usize = 32 * SIDE;
 
 /// Causal attention over a packed batch.
-pub fn packed(backend: Unit, input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attended> {
+pub fn packed(backend: Bf16Backend, input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<AttentionOutput> {
     require!(input.key.dim(0)? == input.query.dim(0)?);
     forward(backend, input, heads, segments, true)
 }
 
 /// Attention for one decode step, over a paged KV cache.
-pub fn paged(backend: Unit, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
+pub fn paged(backend: Bf16Backend, input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput> {
     forward(backend, input, heads, &segments_of(pages), false)
 }
 
@@ -60,7 +60,7 @@ impl HeadBuffer<'_> {
 
     /// Packs these heads as a right operand, so that each head gives one column of the result, as `K` does in `Q × Kᵀ`.
     #[inline(always)]
-    pub fn pack_right<'r>(self, backend: Unit, head_indices: &[usize], scratch: &'r mut Scratch) -> &'r [Block] {
+    pub fn pack_right<'r>(self, backend: Bf16Backend, head_indices: &[usize], scratch: &'r mut Scratch) -> &'r [Block] {
         let blocks = self.pack_left(head_indices, scratch);
         backend.transpose_blocks(blocks, head_indices.len());
         blocks
@@ -130,7 +130,14 @@ impl Multiplier {
 /// # Safety
 /// That head must lie within `out`, and no other task may access it.
 #[inline(always)]
-pub unsafe fn store_head(backend: Unit, out: Shared<bf16>, head_index: usize, size: usize, sums: &[f32], factor: f32) {
+pub unsafe fn store_head(
+    backend: Bf16Backend,
+    out: SharedPtr<bf16>,
+    head_index: usize,
+    size: usize,
+    sums: &[f32],
+    factor: f32,
+) {
     for (offset, sums) in (0..size).step_by(SIDE).zip(sums.as_chunks::<SIDE>().0) {
         let mut scaled = [0.0; SIDE];
         for (scaled, sum) in scaled.iter_mut().zip(sums) {
@@ -185,7 +192,7 @@ impl QueryBatch {
     /// Splits all the queries into batches, and runs `task` on each in parallel. If `causal` is set, a segment's keys
     /// include its own rows.
     pub fn for_each(segments: &[Segment], heads: Heads, causal: bool, task: impl Fn(Self) + Sync) {
-        let group = heads.group();
+        let group = heads.queries_per_kv_head();
         let mut all = Vec::new();
         let tokens = segments.last().map_or(0, |last| last.rows.end);
         // Each thread should get about four tasks.
@@ -203,7 +210,7 @@ impl QueryBatch {
             let context = segment.position();
             let visible = |token: usize| {
                 let keys = context + if causal { token + 1 - segment.rows.start } else { 0 };
-                heads.first_seen(keys)..keys
+                heads.window_start(keys)..keys
             };
             let first_position = visible(query_range.start / group).start / SIDE * SIDE;
             let mut key_indices = Vec::with_capacity(context + own_rows.len() - first_position);
@@ -228,7 +235,7 @@ pub fn tokens_and_head_indices(
     heads: Heads,
     key_head: usize,
 ) -> impl Iterator<Item = (usize, usize)> {
-    let group = heads.group();
+    let group = heads.queries_per_kv_head();
     let mut token = query_range.start / group;
     let mut head = query_range.start % group;
     query_range.map(move |_| {
@@ -242,7 +249,13 @@ pub fn tokens_and_head_indices(
     })
 }
 
-fn forward(backend: Unit, input: &Qkv, heads: Heads, segments: &[Segment], causal: bool) -> Result<Attended> {
+fn forward(
+    backend: Bf16Backend,
+    input: &Qkv,
+    heads: Heads,
+    segments: &[Segment],
+    causal: bool,
+) -> Result<AttentionOutput> {
     let tokens = input.tokens(heads, segments)?;
     let query = read(&input.query)?;
     let key = read(&input.key)?;
@@ -250,8 +263,8 @@ fn forward(backend: Unit, input: &Qkv, heads: Heads, segments: &[Segment], causa
     let query = HeadBuffer { data: &query, size: heads.size };
     let key = HeadBuffer { data: &key, size: heads.size };
     let value = HeadBuffer { data: &value, size: heads.size };
-    let mut output = Output::new(input.query.shape());
-    let mut log_sum_exp = Output::new((tokens, heads.query));
+    let mut output = UninitTensor::new(input.query.shape());
+    let mut log_sum_exp = UninitTensor::new((tokens, heads.query));
     let output_ptr = output.shared();
     let log_sum_exp_ptr = log_sum_exp.shared();
     QueryBatch::for_each(segments, heads, causal, |queries| {
@@ -268,19 +281,19 @@ fn forward(backend: Unit, input: &Qkv, heads: Heads, segments: &[Segment], causa
         dispatch(here!(), task);
     });
     // SAFETY: the segments cover the tokens, and the tasks cover every head of each segment.
-    unsafe { Ok(Attended { output: output.finish()?, log_sum_exp: log_sum_exp.finish()? }) }
+    unsafe { Ok(AttentionOutput { output: output.finish()?, log_sum_exp: log_sum_exp.finish()? }) }
 }
 
 /// Computes the output of one batch of queries.
 struct ForwardTask<'a> {
-    backend: Unit,
+    backend: Bf16Backend,
     query: HeadBuffer<'a>,
     key: HeadBuffer<'a>,
     value: HeadBuffer<'a>,
     heads: Heads,
     queries: QueryBatch,
-    output: Shared<bf16>,
-    log_sum_exp: Shared,
+    output: SharedPtr<bf16>,
+    log_sum_exp: SharedPtr,
 }
 
 impl WithSimd for ForwardTask<'_> {

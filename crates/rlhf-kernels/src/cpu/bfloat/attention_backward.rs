@@ -15,23 +15,23 @@ use rayon::prelude::*;
 use super::attention::{
     HeadBuffer, KEY_SPAN, QueryBatch, SCORE_STRIDE, store_head, strip_columns, tokens_and_head_indices, visible_columns,
 };
-use super::backend::Unit;
+use super::backend::Bf16Backend;
 use super::block::SIDE;
 use super::softmax::{exp2, mask_outside, round_into, vectors, vectors_mut};
 use crate::cpu::attention::chunk_ranges;
 use crate::cpu::attention_backward::softmax_delta;
 use crate::cpu::dispatch::{dispatch, here};
-use crate::cpu::memory::{Output, Scratch, Shared, read};
-use crate::{Attended, Heads, Qkv, Segments, require};
+use crate::cpu::memory::{Scratch, SharedPtr, UninitTensor, read};
+use crate::{AttentionOutput, Heads, Qkv, Segments, require};
 
 /// The most keys in one task. They share the cost of packing the queries.
 const MAX_KEYS_PER_TASK: usize = 8 * SIDE;
 
 pub fn backward(
-    backend: Unit,
+    backend: Bf16Backend,
     d: &Tensor,
     input: &Qkv,
-    attended: &Attended,
+    attended: &AttentionOutput,
     heads: Heads,
     segments: &Segments,
 ) -> Result<Qkv> {
@@ -55,9 +55,9 @@ pub fn backward(
         delta: &delta,
     };
 
-    let mut query = Output::new(input.query.shape());
-    let mut key = Output::new(input.key.shape());
-    let mut value = Output::new(input.value.shape());
+    let mut query = UninitTensor::new(input.query.shape());
+    let mut key = UninitTensor::new(input.key.shape());
+    let mut value = UninitTensor::new(input.value.shape());
     let d_query = query.shared();
     let d_key = key.shared();
     let d_value = value.shared();
@@ -88,7 +88,7 @@ pub fn backward(
 
 #[derive(Clone, Copy)]
 struct BackwardInputs<'a> {
-    backend: Unit,
+    backend: Bf16Backend,
     heads: Heads,
     query: HeadBuffer<'a>,
     key: HeadBuffer<'a>,
@@ -129,7 +129,7 @@ fn mask_scores(scores: &mut [f32], d_scores: &mut [f32], visible: Range<usize>, 
 struct QueryGradientTask<'a> {
     saved: BackwardInputs<'a>,
     queries: QueryBatch,
-    d_query: Shared<bf16>,
+    d_query: SharedPtr<bf16>,
 }
 
 impl WithSimd for QueryGradientTask<'_> {
@@ -206,8 +206,8 @@ struct KeyValueGradientTask<'a> {
     /// For each row of the batch, the first row that its sliding window lets it attend to.
     earliest: &'a [usize],
     key_head: usize,
-    d_key: Shared<bf16>,
-    d_value: Shared<bf16>,
+    d_key: SharedPtr<bf16>,
+    d_value: SharedPtr<bf16>,
 }
 
 impl WithSimd for KeyValueGradientTask<'_> {
@@ -219,7 +219,7 @@ impl WithSimd for KeyValueGradientTask<'_> {
         let BackwardInputs { backend, heads, query, key, value, d_output, .. } = saved;
         let multiplier = backend.start();
         let width = heads.size.next_multiple_of(SIDE);
-        let group = heads.group();
+        let group = heads.queries_per_kv_head();
         let head_indices: Vec<usize> = keys.clone().map(|row| row * heads.key + key_head).collect();
         let mut key_scratch = Scratch::take();
         let mut value_scratch = Scratch::take();

@@ -13,8 +13,7 @@ use crate::cpu::tile::Matrix;
 
 /// A bfloat16 backend that this CPU supports.
 #[derive(Clone, Copy, Debug, PartialEq)]
-// RENAME: Bf16Backend
-pub struct Unit(Kind);
+pub struct Bf16Backend(Kind);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -25,7 +24,7 @@ enum Kind {
     Software,
 }
 
-impl Unit {
+impl Bf16Backend {
     /// Returns every backend that this CPU supports, fastest first.
     pub fn all() -> Vec<Self> {
         let mut backends = Vec::new();
@@ -127,7 +126,7 @@ impl Unit {
 
 /// A backend that has been set up on this thread.
 pub struct Multiplier {
-    pub backend: Unit,
+    pub backend: Bf16Backend,
     not_send: PhantomData<*const ()>,
 }
 

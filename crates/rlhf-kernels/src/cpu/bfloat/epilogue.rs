@@ -2,14 +2,14 @@
 
 use candle_core::DType;
 
-use super::backend::Unit;
+use super::backend::Bf16Backend;
 use super::block::{HALF, Line, SIDE, write_part};
 use crate::cpu::dispatch::{here, vectorized};
 use crate::cpu::element::Precision;
-use crate::cpu::target::Target;
+use crate::cpu::target::GemmOutput;
 
 /// Transposes a tile in place. Only the first `columns` rows of the result are valid.
-pub fn transpose(backend: Unit, sums: &mut [f32; SIDE * SIDE], columns: usize) {
+pub fn transpose(backend: Bf16Backend, sums: &mut [f32; SIDE * SIDE], columns: usize) {
     let lines: &mut [Line] = bytemuck::cast_slice_mut(sums);
     for half in 0..columns.div_ceil(HALF) {
         backend.transpose(&mut lines[half..], 2);
@@ -25,8 +25,8 @@ pub fn transpose(backend: Unit, sums: &mut [f32; SIDE * SIDE], columns: usize) {
 /// # Safety
 /// Those elements must be writable, and also initialised if `c.add` is set.
 pub unsafe fn store<T: Precision>(
-    backend: Unit,
-    c: Target<T>,
+    backend: Bf16Backend,
+    c: GemmOutput<T>,
     corner: usize,
     sums: &[f32; SIDE * SIDE],
     height: usize,
@@ -58,7 +58,13 @@ pub unsafe fn store<T: Precision>(
 /// `count` elements at `address` must be writable, and also initialised if `c.add` is set.
 #[cold]
 #[inline(never)]
-unsafe fn store_part<T: Precision>(backend: Unit, c: Target<T>, address: *mut T, sums: &[f32; SIDE], count: usize) {
+unsafe fn store_part<T: Precision>(
+    backend: Bf16Backend,
+    c: GemmOutput<T>,
+    address: *mut T,
+    sums: &[f32; SIDE],
+    count: usize,
+) {
     let mut values = [T::round(0.0); SIDE];
     // SAFETY: the caller guarantees the elements.
     unsafe {
@@ -81,7 +87,7 @@ fn add_scaled<T: Precision>(old: &[T; SIDE], scale: f32, sums: &[f32; SIDE]) -> 
 /// # Safety
 /// `address` must be writable.
 #[inline(always)]
-unsafe fn write<T: Precision>(backend: Unit, address: *mut [T; SIDE], values: &[f32; SIDE]) {
+unsafe fn write<T: Precision>(backend: Bf16Backend, address: *mut [T; SIDE], values: &[f32; SIDE]) {
     // SAFETY: the caller guarantees the elements, and each arm writes exactly the bytes of `[T; SIDE]`.
     unsafe {
         match T::DTYPE {

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use candle_core::{Result, Tensor};
 use half::bf16;
 
-use super::backend::Unit;
+use super::backend::Bf16Backend;
 use super::block::{Accumulators, Block, SIDE, pack_by_rows, pack_by_terms};
 use super::epilogue::{store, transpose};
 use super::prefetch::{PrefetchRegion, Prefetcher};
@@ -19,8 +19,8 @@ use crate::cpu::dispatch::{here, vectorized};
 use crate::cpu::element::Precision;
 use crate::cpu::gemm::view;
 use crate::cpu::memory::{Scratch, read_strided};
-use crate::cpu::target::Target;
-use crate::cpu::tasks::{for_tasks, part, threads_for};
+use crate::cpu::target::GemmOutput;
+use crate::cpu::tasks::{run_tasks, split_range, threads_for};
 use crate::cpu::tile::Matrix;
 use crate::require;
 
@@ -40,7 +40,7 @@ const MIN_ROWS_TO_STEAL: usize = 10 * SIDE;
 type Operand<'a> = Matrix<'a, bf16>;
 
 /// Multiplies `a` (`[rows, terms]`) by `b` (`[terms, columns]`) into `c`.
-pub fn multiply<T: Precision>(backend: Unit, c: Target<T>, a: &Tensor, b: &Tensor) -> Result<()> {
+pub fn multiply<T: Precision>(backend: Bf16Backend, c: GemmOutput<T>, a: &Tensor, b: &Tensor) -> Result<()> {
     require!(a.dim(1)? == b.dim(0)?);
     let a_data = read_strided(a)?;
     let b_data = read_strided(b)?;
@@ -58,7 +58,7 @@ pub fn multiply<T: Precision>(backend: Unit, c: Target<T>, a: &Tensor, b: &Tenso
     let cursors: Vec<AtomicUsize> = (0..cursor_count).map(|_| AtomicUsize::new(0)).collect();
     let rows_remaining = |column_part: usize| left.rows.saturating_sub(cursors[column_part].load(Relaxed));
     let helpers = if cursors.len() > 1 { rayon::current_num_threads() - 1 } else { 0 };
-    for_tasks(row_parts * column_parts + helpers, |task| {
+    run_tasks(row_parts * column_parts + helpers, |task| {
         let own_part = task % column_parts;
         let column_part = if cursors.is_empty() || (task < row_parts * column_parts && rows_remaining(own_part) > 0) {
             own_part
@@ -68,9 +68,12 @@ pub fn multiply<T: Precision>(backend: Unit, c: Target<T>, a: &Tensor, b: &Tenso
                 _ => return,
             }
         };
-        let rows =
-            if cursors.is_empty() { part(task / column_parts, row_parts, left.rows, SIDE) } else { 0..left.rows };
-        let columns = part(column_part, column_parts, right.rows, SIDE);
+        let rows = if cursors.is_empty() {
+            split_range(task / column_parts, row_parts, left.rows, SIDE)
+        } else {
+            0..left.rows
+        };
+        let columns = split_range(column_part, column_parts, right.rows, SIDE);
         let cursor = cursors.get(column_part);
         let gemm_task = GemmTask { backend, c, is_swapped, left, right, depth, rows, columns, cursor };
         vectorized(
@@ -91,7 +94,7 @@ struct Grid {
 
 /// Chooses the cheapest grid whose tasks fit the cache and divide evenly among the threads. Each additional part of
 /// one operand means packing the other operand once more.
-fn choose_grid(backend: Unit, rows: usize, columns: usize, terms: usize, depth: usize) -> Grid {
+fn choose_grid(backend: Bf16Backend, rows: usize, columns: usize, terms: usize, depth: usize) -> Grid {
     let row_strips = rows.div_ceil(SIDE);
     let column_strips = columns.div_ceil(SIDE);
     let threads = threads_for(rows * columns * terms);
@@ -128,8 +131,8 @@ struct FinishedTile {
 
 /// One task, which multiplies the `rows` of `left` by the rows `columns` of `right`.
 struct GemmTask<'a, T> {
-    backend: Unit,
-    c: Target<T>,
+    backend: Bf16Backend,
+    c: GemmOutput<T>,
     /// Whether `c` is the transpose of that product.
     is_swapped: bool,
     left: Operand<'a>,
@@ -242,7 +245,7 @@ impl<T: Precision> GemmTask<'_, T> {
 
 /// Packs one strip of the left operand by rows.
 #[inline(always)]
-fn pack_left(backend: Unit, left: Operand, strip: &mut [Block], prefetcher: &mut Prefetcher) {
+fn pack_left(backend: Bf16Backend, left: Operand, strip: &mut [Block], prefetcher: &mut Prefetcher) {
     if left.column_stride == 1 {
         return pack_by_rows(strip, left.rows, prefetcher, |row| matrix_row(left, row));
     }
@@ -256,7 +259,7 @@ fn pack_left(backend: Unit, left: Operand, strip: &mut [Block], prefetcher: &mut
 /// Packs the right operand by terms. It comes from main memory, so it is read in storage order, and prefetched one
 /// strip ahead.
 #[inline(always)]
-fn pack_right(backend: Unit, right: Operand, blocks: &mut [Block]) {
+fn pack_right(backend: Bf16Backend, right: Operand, blocks: &mut [Block]) {
     let stored = if right.column_stride == 1 { right } else { right.transposed() };
     let steps = blocks.len() - stored.columns.div_ceil(SIDE);
     let second_strip = stored.data.as_ptr().wrapping_add(SIDE * stored.row_stride);

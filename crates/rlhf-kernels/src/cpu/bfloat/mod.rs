@@ -17,4 +17,4 @@ mod prefetch;
 mod softmax;
 mod software;
 
-pub use backend::Unit;
+pub use backend::Bf16Backend;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use pulp::Simd;
 
-use super::backend::Unit;
+use super::backend::Bf16Backend;
 use super::block::{Block, HALF, SIDE};
 
 /// Expands `visible` to whole chunks.
@@ -67,7 +67,7 @@ pub fn exp2<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
 /// Rounds `values` to bfloat16, and stores them as one row of a strip that is packed by rows. Chunks outside
 /// `chunks_range` are stored as zeros.
 #[inline(always)]
-pub fn round_into(backend: Unit, strip: &mut [Block], row: usize, values: &[f32], chunks_range: &Range<usize>) {
+pub fn round_into(backend: Bf16Backend, strip: &mut [Block], row: usize, values: &[f32], chunks_range: &Range<usize>) {
     for (index, (block, values)) in strip.iter_mut().zip(values.as_chunks().0).enumerate() {
         block[row % SIDE] = if chunks_range.contains(&(index * SIDE)) { backend.round(values) } else { [0; HALF] };
     }
