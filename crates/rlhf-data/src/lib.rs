@@ -52,5 +52,5 @@ pub use read::{DataFile, Origin, for_each_row, read_rows, read_text, scan_traini
 pub use row::{Row, Transcript};
 pub use row_kind::RowKind;
 pub use store::RowStore;
-pub use tokenizer::{ClassifierInput, EncodedPrompt, EncodedTranscript, TextStream, Tokenizer, reads_clock};
+pub use tokenizer::{EncodedClassifierInput, EncodedPrompt, EncodedTranscript, TextStream, Tokenizer, reads_clock};
 pub use trajectories::{Provenance, TrajectoryWriter};

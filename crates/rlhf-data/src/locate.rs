@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub use crate::hub::Split;
 use crate::hub::names::{EXTENSIONS, is_data_file, is_hidden};
-use crate::hub::{Dataset, local_split};
+use crate::hub::{HubDataset, local_split};
 
 /// A data file's path, and the name that messages use for it.
 pub(crate) struct LocatedFile {
@@ -48,7 +48,7 @@ pub(crate) fn locate(name: &str, split: Option<Split>) -> Result<Vec<LocatedFile
         }
     } else if path.exists() {
         paths.push(path.into());
-    } else if let Some(dataset) = Dataset::named(name) {
+    } else if let Some(dataset) = HubDataset::named(name) {
         let files = dataset.fetch(split.unwrap_or(Split::Train))?;
         return Ok(files.into_iter().map(|(name, path)| LocatedFile { name, path }).collect());
     } else if is_glob(name) {

@@ -17,7 +17,7 @@ const BLOCK_BYTES: usize = 1 << 15;
 
 #[derive(Default)]
 pub struct RowStore {
-    blocks: Vec<Block>,
+    blocks: Vec<CompressedRows>,
     sources: Vec<Arc<DataFile>>,
     len: usize,
     /// For each name that was read, the number of rows up to and including its own.
@@ -30,7 +30,7 @@ pub struct RowStore {
     pub tools_fingerprint: String,
 }
 
-struct Block {
+struct CompressedRows {
     first_row: usize,
     /// Deflated JSON Lines, with one `[index in sources, number in that file, row]` array for each row.
     bytes: Box<[u8]>,
@@ -46,10 +46,10 @@ struct BlockWriter {
 
 impl BlockWriter {
     /// Compresses the current block, and starts a new one at row `next_row`.
-    fn close_block(&mut self, next_row: usize) -> Result<Block> {
+    fn close_block(&mut self, next_row: usize) -> Result<CompressedRows> {
         self.encoder.write_all(&self.lines)?;
         self.lines.clear();
-        let block = Block { first_row: self.first_row, bytes: self.encoder.reset(Vec::new())?[..].into() };
+        let block = CompressedRows { first_row: self.first_row, bytes: self.encoder.reset(Vec::new())?[..].into() };
         self.first_row = next_row;
         Ok(block)
     }

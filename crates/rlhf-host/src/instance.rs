@@ -73,8 +73,8 @@ impl Instance {
         self.descriptor.origin != PluginOrigin::BuiltIn
     }
 
-    /// Makes each later call fail with [`PluginTimeout`] if it takes longer than `limit`. The error tells the user to raise
-    /// `setting`. Built-in plugins have no timeout.
+    /// Makes each later call fail with [`PluginTimeout`] if it takes longer than `limit`. The error tells the user to
+    /// raise `setting`. Built-in plugins have no timeout.
     pub fn set_timeout(&mut self, limit: Duration, setting: &str) -> Result<()> {
         let label = label(&self.descriptor);
         let seconds = limit.as_secs_f64();

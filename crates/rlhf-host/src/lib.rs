@@ -1,8 +1,8 @@
 //! Finds, loads and calls plugins. This crate is internal to rlhf, and has no stable interface.
 //!
-//! A [`PluginSpec`] is what the user typed after `--plugin`. The [`Registry`] resolves it to a [`Descriptor`], from which an
-//! [`Instance`] is created. Built-in plugins are called through the same C ABI as shared libraries. A Python plugin
-//! runs in a separate process.
+//! A [`PluginSpec`] is what the user typed after `--plugin`. The [`Registry`] resolves it to a [`Descriptor`], from
+//! which an [`Instance`] is created. Built-in plugins are called through the same C ABI as shared libraries. A Python
+//! plugin runs in a separate process.
 
 #[allow(unsafe_code)]
 mod calls;

@@ -6,7 +6,7 @@ use rlhf_kernels::CacheKind;
 use crate::arch::builder::{Head, Training};
 use crate::arch::config::ModelConfig;
 use crate::hardware::Hardware;
-use crate::layers::{Block, Linear};
+use crate::layers::{DecoderBlock, Linear};
 use crate::model::ModelOptions;
 use crate::params::ParamSpec;
 use crate::pass::outputs::KEPT_CHUNKS;
@@ -92,7 +92,7 @@ impl CostModel {
         let (decoder, specs) = config.build_decoder(options.head, &options.training)?;
         let weights =
             |linears: Vec<&Linear>| linears.iter().map(|linear| specs[linear.weight.0].elements()).sum::<usize>();
-        let block_cost = |block: &Block| {
+        let block_cost = |block: &DecoderBlock| {
             let mixer = &block.mixer.layer;
             let feed_forward = &block.feed_forward.layer;
             let has_attention = !matches!(mixer.cache(), CacheKind::State(_));

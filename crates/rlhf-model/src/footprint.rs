@@ -10,7 +10,7 @@ use crate::arch::builder::{Head, Training};
 use crate::arch::config::ModelConfig;
 use crate::engine::size::CacheCost;
 use crate::hardware::Hardware;
-use crate::layers::{Block, Decoder, DeltaNet, Experts, Mixer};
+use crate::layers::{Decoder, DecoderBlock, DeltaNet, Experts, Mixer};
 use crate::model::ModelOptions;
 use crate::params::ParamSpec;
 use crate::pass::outputs::KEPT_CHUNKS;
@@ -202,7 +202,7 @@ impl Footprint {
 }
 
 /// Returns the workspace that a block's mixer needs, besides its activations.
-fn workspace_of(block: &Block, heads: Heads, hardware: Hardware, backward: bool) -> Workspace {
+fn workspace_of(block: &DecoderBlock, heads: Heads, hardware: Hardware, backward: bool) -> Workspace {
     let is_fast =
         hardware.precision == DType::BF16 && !hardware.uses_reference_attention && workspace::has_fast_attention(heads);
     match &block.mixer.layer {

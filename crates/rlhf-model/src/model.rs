@@ -16,7 +16,7 @@ use crate::files::reader::{StoredTensor, TensorReader};
 use crate::layers::{Decoder, Flops, RopeTable, Runtime};
 use crate::params::form::StoredForm;
 use crate::params::init::uniform;
-use crate::params::{ExpertLoad, Gradients, Hold, ParamLayout, ParamSpec, Parameter, Params, Placement};
+use crate::params::{ExpertLoad, Gradients, Hold, ParamLayout, ParamPlacement, ParamSpec, ParamStore, Parameter};
 use crate::random::stream;
 use crate::ranks::Ranks;
 
@@ -27,7 +27,7 @@ pub struct Model {
     /// Whether to use activation checkpointing.
     pub(crate) recompute: bool,
     pub(crate) decoder: Decoder,
-    pub(crate) params: Params,
+    pub(crate) params: ParamStore,
     /// For each parameter, the forms in which a checkpoint may store it.
     pub(crate) forms: Vec<Vec<StoredForm>>,
     /// The checkpoint's tensors that text never uses. An export copies them unchanged.
@@ -141,8 +141,8 @@ impl Model {
         let forms = specs.iter().map(|spec| spec.forms.clone()).collect();
         let seed = if let Training::Lora(lora) = &training { lora.seed } else { 0 };
         let rng = &mut stream([seed, u64::from(head != Head::Language), u64::MAX, u64::MAX]);
-        let placement = Placement { kernels, ranks, offload };
-        let mut params = Params::new(specs, placement, share.map(|other| &other.params), rng, stored)?;
+        let placement = ParamPlacement { kernels, ranks, offload };
+        let mut params = ParamStore::new(specs, placement, share.map(|other| &other.params), rng, stored)?;
         params.hold = hold;
         if head == Head::Language && !int8 {
             params.fusable = decoder.blocks.iter().map(|block| block.fusable_weights().collect()).collect();
@@ -158,7 +158,7 @@ impl Model {
         head: Head,
         training: Training,
         decoder: Decoder,
-        params: Params,
+        params: ParamStore,
     ) -> Result<Self> {
         let rope = |RopeTable { frequencies, factor }: &RopeTable| {
             let frequencies = Tensor::new(&frequencies[..], params.kernels.device())?;

@@ -12,7 +12,7 @@ use rlhf_kernels::Kernels;
 use crate::cluster::Cluster;
 use crate::model::Model;
 use crate::params::shard::assemble;
-use crate::params::{ParamLayout, Parameter, Params};
+use crate::params::{ParamLayout, ParamStore, Parameter};
 
 /// A snapshot of a model's trainable weights, in the layout of a replica. Frozen parameters are `None`.
 pub struct ReplicaWeights(Vec<Option<Tensor>>);
@@ -76,7 +76,7 @@ impl Model {
 }
 
 /// Copies one parameter into a new tensor on the device, in the layout of a replica.
-fn snapshot(params: &Params, index: usize) -> Result<Tensor> {
+fn snapshot(params: &ParamStore, index: usize) -> Result<Tensor> {
     let kernels = &*params.kernels;
     let place = &params.places[index];
     let local = kernels.convert(&kernels.fetch(&params.all[index].value)?, params.working_dtype(index))?;

@@ -22,13 +22,13 @@ pub enum TaskTools {
 pub struct ToolCatalog {
     /// The tools that belong to no environment.
     pub(crate) tools: Vec<Value>,
-    pub(crate) environments: BTreeMap<String, Environment>,
+    pub(crate) environments: BTreeMap<String, EnvironmentClass>,
     pub(crate) settings: Tools,
 }
 
 /// Python's description of one of TRL's environment classes.
 #[derive(Deserialize)]
-pub(crate) struct Environment {
+pub(crate) struct EnvironmentClass {
     pub tools: Vec<Value>,
     /// Whether the environment scores its episodes.
     pub gives_scores: bool,

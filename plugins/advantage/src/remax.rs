@@ -1,6 +1,7 @@
 //! ReMax (Li et al. 2023, arXiv:2310.10505); verl's `remax`.
 //!
-//! The return is the reward-to-go. The advantage is the return minus the reward of the greedy response to the same prompt.
+//! The return is the reward-to-go. The advantage is the return minus the reward of the greedy response to the same
+//! prompt.
 
 use rlhf_core::{Advantage, AdvantageBatch, Needs, Params, Plugin, Result};
 

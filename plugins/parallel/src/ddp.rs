@@ -34,7 +34,7 @@ impl Parallel for Ddp {
     fn balance(&mut self, work: &Work, owners: &mut [u32]) -> Result<()> {
         let mut groups = work.groups();
         groups.sort_by_key(|group| Reverse(work.tokens(group)));
-        let mut workers = vec![Worker::default(); work.workers];
+        let mut workers = vec![WorkerLoad::default(); work.workers];
         for group in groups {
             let idlest = least_loaded(&workers);
             workers[idlest].tokens += work.tokens(&group);
@@ -60,16 +60,16 @@ impl Parallel for Ddp {
 
 /// The sequences assigned to a worker, and the number of tokens that it computes for them.
 #[derive(Clone, Default)]
-struct Worker {
+struct WorkerLoad {
     sequences: Vec<usize>,
     tokens: usize,
 }
 
-fn least_loaded(workers: &[Worker]) -> usize {
+fn least_loaded(workers: &[WorkerLoad]) -> usize {
     (0..workers.len()).min_by_key(|&index| workers[index].tokens).unwrap_or_default()
 }
 
-fn most_loaded(workers: &[Worker]) -> usize {
+fn most_loaded(workers: &[WorkerLoad]) -> usize {
     (0..workers.len()).max_by_key(|&index| workers[index].tokens).unwrap_or_default()
 }
 
@@ -88,7 +88,7 @@ impl Move {
 }
 
 /// Returns the move that minimises the larger of the two loads, if that is over 2% below the source's current load.
-fn best_move(work: &Work, source: &Worker, target: &Worker) -> Option<Move> {
+fn best_move(work: &Work, source: &WorkerLoad, target: &WorkerLoad) -> Option<Move> {
     let moves = source.sequences.iter().enumerate().map(|(position, &sequence)| {
         let has_same_prompt = |other: &&usize| work.prompts[**other] == work.prompts[sequence];
         let source_keeps_prompt = source.sequences.iter().filter(has_same_prompt).count() > 1;

@@ -77,7 +77,7 @@ pub struct ParsedTurn {
 }
 
 /// A stretch of text that starts like a call, and the result of parsing it.
-struct Candidate {
+struct CallCandidate {
     bytes: Range<usize>,
     calls: Result<Vec<ToolCall>>,
     /// Whether the turn ends before the call is closed.
@@ -103,7 +103,7 @@ impl ToolCallFormat {
     pub fn parse(&self, text: &str, tools: &[Value], is_truncated: bool) -> ParsedTurn {
         let mut parsed = ParsedTurn::default();
         let mut copied = 0;
-        for Candidate { bytes, calls, is_unfinished } in self.candidates_after_reasoning(text, tools) {
+        for CallCandidate { bytes, calls, is_unfinished } in self.candidates_after_reasoning(text, tools) {
             parsed.content += &text[copied..if calls.is_ok() { bytes.start } else { bytes.end }];
             copied = bytes.end;
             match calls {
@@ -123,7 +123,7 @@ impl ToolCallFormat {
 
     /// Finds the calls after the reasoning, because a model may write about a call there without making it. A closing
     /// tag inside a call's arguments does not end the reasoning.
-    fn candidates_after_reasoning(&self, text: &str, tools: &[Value]) -> Vec<Candidate> {
+    fn candidates_after_reasoning(&self, text: &str, tools: &[Value]) -> Vec<CallCandidate> {
         let mut start = 0;
         loop {
             let candidates = self.candidates(text, start, tools);
@@ -137,7 +137,7 @@ impl ToolCallFormat {
         }
     }
 
-    fn candidates(&self, text: &str, mut from: usize, tools: &[Value]) -> Vec<Candidate> {
+    fn candidates(&self, text: &str, mut from: usize, tools: &[Value]) -> Vec<CallCandidate> {
         let mut candidates = Vec::new();
         while let Some(start) = self.find_start(&text[from..]) {
             let candidate = self.candidate(text, from + start, tools);
@@ -149,7 +149,7 @@ impl ToolCallFormat {
 
     /// Parses the call at `start`. An argument may contain the closing marker, so each occurrence of it is tried in
     /// turn. If none gives a valid call, the first one's error is returned.
-    fn candidate(&self, text: &str, start: usize, tools: &[Value]) -> Candidate {
+    fn candidate(&self, text: &str, start: usize, tools: &[Value]) -> CallCandidate {
         let inside = start + self.open.len();
         let terminator = if self.close.is_empty() { self.open } else { self.close };
         let ends =
@@ -157,13 +157,14 @@ impl ToolCallFormat {
         let mut first = None;
         for end in ends.chain(self.close.is_empty().then_some(text.len())) {
             let calls = (self.parse_body)(text[inside..end].trim(), tools);
-            let candidate = Candidate { bytes: start..end + self.close.len(), calls, is_unfinished: end == text.len() };
+            let candidate =
+                CallCandidate { bytes: start..end + self.close.len(), calls, is_unfinished: end == text.len() };
             if candidate.calls.is_ok() {
                 return candidate;
             }
             first.get_or_insert(candidate);
         }
-        first.unwrap_or_else(|| Candidate {
+        first.unwrap_or_else(|| CallCandidate {
             bytes: start..text.len(),
             calls: Err(anyhow!("it does not end with {}", self.close)),
             is_unfinished: true,

@@ -14,7 +14,7 @@ use super::{Repository, card, is_contained_path, is_hub_name, write_to_cache};
 
 type DatasetRepository = Repository<RepoTypeDataset>;
 
-pub(crate) struct Dataset<'a> {
+pub(crate) struct HubDataset<'a> {
     repository: &'a str,
     revision: Option<&'a str>,
     /// The parts of the name after colons: a subset, a split, both or neither.
@@ -22,7 +22,7 @@ pub(crate) struct Dataset<'a> {
     glob: Option<&'a str>,
 }
 
-impl<'a> Dataset<'a> {
+impl<'a> HubDataset<'a> {
     /// Parses a dataset's name. Returns `None` if it looks more like a local path that does not exist.
     pub fn named(name: &'a str) -> Option<Self> {
         let after_scheme = name.strip_prefix("hf://datasets/");

@@ -11,7 +11,7 @@ use hf_hub::{HFClient, HFClientSync};
 pub const METADATA_TIMEOUT: &str = "HF_HUB_ETAG_TIMEOUT";
 pub const DOWNLOAD_TIMEOUT: &str = "HF_HUB_DOWNLOAD_TIMEOUT";
 
-pub struct Environment {
+pub struct HubEnvironment {
     pub cache: PathBuf,
     token: Option<String>,
     /// The name of the variable that turns on offline mode, if one does.
@@ -22,7 +22,7 @@ pub struct Environment {
     pub download_timeout: Duration,
 }
 
-impl Environment {
+impl HubEnvironment {
     pub fn read() -> Result<Self> {
         let caches =
             path_variable(&["XDG_CACHE_HOME"]).unwrap_or_else(|| shellexpand::tilde("~/.cache").as_ref().into());

@@ -18,8 +18,8 @@ use hf_hub::repository::RepoTreeEntry;
 use hf_hub::{HFError, HFRepositorySync, RepoType};
 use rlhf_track::console;
 
-pub(crate) use self::dataset::Dataset;
-use self::environment::Environment;
+pub(crate) use self::dataset::HubDataset;
+use self::environment::HubEnvironment;
 use self::errors::{cause, is_timeout, is_unreachable};
 pub use self::model::ModelFiles;
 pub use self::splits::Split;
@@ -105,7 +105,7 @@ impl<T: RepoType> Repository<T> {
             is_contained_path(&revision),
             "`{revision}` is not a valid revision of {name}; name a branch, a tag or a commit"
         );
-        let environment = Environment::read()?;
+        let environment = HubEnvironment::read()?;
         let (owner, repository) = hf_hub::split_id(name);
         let remote = |timeout| environment.client(timeout).map(|client| client.repository(kind, owner, repository));
         Ok(Self {

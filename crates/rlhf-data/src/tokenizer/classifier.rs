@@ -6,7 +6,7 @@ use tokenizers::{TruncationDirection, TruncationParams};
 use super::Tokenizer;
 use super::windows::without_middle;
 
-pub struct ClassifierInput {
+pub struct EncodedClassifierInput {
     pub ids: Vec<u32>,
     /// `[tokens]`: BERT's token type ids, which tell the two texts of a pair apart.
     pub type_ids: Vec<u32>,
@@ -28,7 +28,7 @@ impl Tokenizer {
         first: &str,
         second: Option<&str>,
         add_special_tokens: bool,
-    ) -> Result<ClassifierInput> {
+    ) -> Result<EncodedClassifierInput> {
         let limit = self.inner.get_truncation().map_or(usize::MAX, |truncation| truncation.max_length);
         let shortened = without_middle(self, first, limit)?;
         let first = shortened.as_deref().unwrap_or(first);
@@ -37,7 +37,7 @@ impl Tokenizer {
             None => self.inner.encode_fast(first, add_special_tokens),
         };
         let encoding = encoding.map_err(Error::msg)?;
-        Ok(ClassifierInput {
+        Ok(EncodedClassifierInput {
             ids: encoding.get_ids().into(),
             type_ids: encoding.get_type_ids().into(),
             is_truncated: !encoding.get_overflowing().is_empty(),

@@ -18,7 +18,7 @@ use anyhow::{Context, Error, Result, ensure};
 use chrono::NaiveDateTime;
 use serde_json::{Map, Value};
 
-pub use self::classifier::ClassifierInput;
+pub use self::classifier::EncodedClassifierInput;
 use self::files::TokenizerFiles;
 pub use self::load::reads_clock;
 pub use self::rows::{EncodedPrompt, EncodedTranscript};

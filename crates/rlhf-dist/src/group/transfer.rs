@@ -137,7 +137,7 @@ impl ProcessGroup {
         let padding = count.next_multiple_of(self.size()) - count;
         let padded = values.flatten_all()?.pad_with_zeros(0, 0, padding)?;
         let terms = Box::new(self.all_to_all(&padded)?);
-        Ok(PendingCollective(State::OrderedSum { terms, group: self, gather_len }))
+        Ok(PendingCollective(CollectiveState::OrderedSum { terms, group: self, gather_len }))
     }
 
     fn start_on_tensor(self, collective: Collective, values: &Tensor) -> Result<PendingCollective> {
@@ -145,19 +145,19 @@ impl ProcessGroup {
         Ok(PendingCollective(match (flat.device(), flat.dtype()) {
             #[cfg(feature = "cuda")]
             (Device::Cuda(_), _) if self.size() > 1 || self.nccl.is_some() => {
-                State::Nccl(super::nccl::start(self, collective, flat)?)
+                CollectiveState::Nccl(super::nccl::start(self, collective, flat)?)
             }
-            _ if self.size() == 1 => State::Ready(flat),
-            (_, DType::F32) => State::Floats(self.start(collective, flat.to_vec1()?)?),
-            (_, dtype) => State::Bytes(self.start(collective, flat.data().into_owned())?, dtype),
+            _ if self.size() == 1 => CollectiveState::Ready(flat),
+            (_, DType::F32) => CollectiveState::Floats(self.start(collective, flat.to_vec1()?)?),
+            (_, dtype) => CollectiveState::Bytes(self.start(collective, flat.data().into_owned())?, dtype),
         }))
     }
 }
 
 /// A collective in flight, like the `Work` handle of `torch.distributed`.
-pub struct PendingCollective(State);
+pub struct PendingCollective(CollectiveState);
 
-enum State {
+enum CollectiveState {
     /// The result in a group of one rank, which needs no communication.
     Ready(Tensor),
     Floats(Request<f32>),
@@ -179,31 +179,31 @@ impl PendingCollective {
     /// call this from time to time.
     pub fn is_done(&mut self) -> Result<bool> {
         match &mut self.0 {
-            State::Ready(_) => Ok(true),
-            State::Floats(request) => request.is_done(),
-            State::Bytes(request, _) => request.is_done(),
+            CollectiveState::Ready(_) => Ok(true),
+            CollectiveState::Floats(request) => request.is_done(),
+            CollectiveState::Bytes(request, _) => request.is_done(),
             // An all-reduce is never reported as done: waiting for it starts its all-gather, which every rank must do
             // at the same point.
-            State::OrderedSum { terms, gather_len, .. } => Ok(terms.is_done()? && gather_len.is_none()),
+            CollectiveState::OrderedSum { terms, gather_len, .. } => Ok(terms.is_done()? && gather_len.is_none()),
             #[cfg(feature = "cuda")]
-            State::Nccl(request) => Ok(request.is_done()),
+            CollectiveState::Nccl(request) => Ok(request.is_done()),
         }
     }
 
     /// Waits for the result. On a GPU only the compute stream waits, and the host continues.
     pub fn wait(self) -> Result<Tensor> {
         Ok(match self.0 {
-            State::Ready(values) => values,
-            State::Floats(request) => {
+            CollectiveState::Ready(values) => values,
+            CollectiveState::Floats(request) => {
                 let values = request.wait()?;
                 let count = values.len();
                 Tensor::from_vec(values, count, &Device::Cpu)?
             }
-            State::Bytes(request, dtype) => {
+            CollectiveState::Bytes(request, dtype) => {
                 let bytes = request.wait()?;
                 Tensor::from_raw_buffer(&bytes, dtype, &[bytes.len() / dtype.size_in_bytes()], &Device::Cpu)?
             }
-            State::OrderedSum { terms, group, gather_len } => {
+            CollectiveState::OrderedSum { terms, group, gather_len } => {
                 let terms = terms.wait()?.reshape((group.size(), ()))?;
                 let term = |rank: usize| terms.get(rank)?.to_dtype(DType::F32);
                 let mut sum = term(0)?;
@@ -216,7 +216,7 @@ impl PendingCollective {
                 }
             }
             #[cfg(feature = "cuda")]
-            State::Nccl(request) => request.wait()?,
+            CollectiveState::Nccl(request) => request.wait()?,
         })
     }
 }

@@ -44,7 +44,7 @@ pub fn drive(plugin: &mut Instance, rows: &[TestRow], round: usize) -> Result<Ou
         }
         Kind::Advantage => outputs.rows = estimate(plugin, rows)?,
         Kind::Kl => {
-            let packed = PackedBatch::new(rows, rows);
+            let packed = CheckBatch::new(rows, rows);
             let tokens = packed.check_unchanged_by(|| plugin.divergence(&packed.log_probs, &packed.old_log_probs))?;
             outputs =
                 Outputs { rows: packed.split(&tokens.derivatives), totals: vec![widen(&tokens.values).iter().sum()] };
@@ -114,7 +114,7 @@ fn plan_and_balance(plugin: &mut Instance, rows: &[TestRow], round: usize) -> Re
 
 pub fn prepare(plugin: &mut Instance, rows: &[TestRow]) -> Result<()> {
     if plugin.descriptor().needs(Needs::MINI_BATCH) {
-        plugin.prepare(&PackedBatch::new(rows, rows).loss_batch())
+        plugin.prepare(&CheckBatch::new(rows, rows).loss_batch())
     } else {
         Ok(())
     }
@@ -126,7 +126,7 @@ pub fn loss(plugin: &mut Instance, rows: &[TestRow], mini_batch: &[TestRow], siz
     let mut outputs = Outputs::default();
     let mut totals = std::collections::BTreeMap::<String, f64>::new();
     for micro_batch in rows.chunks(size) {
-        let packed = PackedBatch::new(micro_batch, mini_batch);
+        let packed = CheckBatch::new(micro_batch, mini_batch);
         let result = packed.check_unchanged_by(|| plugin.loss(&packed.loss_batch()))?;
         outputs.rows.extend(packed.split(&result.gradient));
         // The loss is stored under the empty name, which sorts before every metric.
@@ -139,7 +139,7 @@ pub fn loss(plugin: &mut Instance, rows: &[TestRow], mini_batch: &[TestRow], siz
 }
 
 fn estimate(plugin: &mut Instance, rows: &[TestRow]) -> Result<Vec<Vec<f64>>> {
-    let packed = PackedBatch::new(rows, rows);
+    let packed = CheckBatch::new(rows, rows);
     let (groups, baselines): (Vec<u32>, Vec<f32>) = rows.iter().map(|row| (row.group, row.baseline)).unzip();
     let sum_pi_squared: Vec<f32> =
         packed.old_log_probs.iter().map(|log_prob| (2.0 * log_prob).exp().max(0.3)).collect();
@@ -182,7 +182,7 @@ fn widen(values: &[f32]) -> Vec<f64> {
 
 /// Rows concatenated into `[tokens]` arrays, with `token-mean` aggregation weights over their mini-batch.
 #[derive(Clone, PartialEq)]
-struct PackedBatch {
+struct CheckBatch {
     offsets: Vec<usize>,
     keys: Vec<u64>,
     mask: Vec<bool>,
@@ -200,7 +200,7 @@ struct PackedBatch {
     total_sequences: usize,
 }
 
-impl PackedBatch {
+impl CheckBatch {
     fn new(rows: &[TestRow], mini_batch: &[TestRow]) -> Self {
         let column = |field: fn(&TestRow) -> &Vec<f32>| rows.iter().flat_map(field).copied().collect::<Vec<_>>();
         let mask: Vec<bool> = rows.iter().flat_map(|row| &row.mask).copied().collect();

@@ -12,7 +12,7 @@ use super::experts::{
 };
 use super::inputs::Logits;
 use super::recurrent::{convolve, convolve_backward, delta_rule, delta_rule_backward};
-use super::{Inputs, Results};
+use super::{CheckInputs, Results};
 use crate::{
     Activation, AdamStep, AttentionOutput, Heads, Kernels, NormGradients, NormKind, NormWeights, Qkv, Rope, Rotation,
     SampleRequest, SampledToken, Sampling, Segments, TokenGradient, TokenStats, TopRequest,
@@ -20,7 +20,7 @@ use crate::{
 
 pub struct Case {
     pub operation: &'static str,
-    pub run: fn(&dyn Kernels, &mut Inputs) -> Results,
+    pub run: fn(&dyn Kernels, &mut CheckInputs) -> Results,
 }
 
 macro_rules! cases {
@@ -40,7 +40,7 @@ fn column<T>(rows: &[T], field: impl Fn(&T) -> f32) -> Result<Tensor> {
     Ok(Tensor::from_iter(rows.iter().map(field), &Device::Cpu)?)
 }
 
-fn matmul(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn matmul(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let mut results = Vec::new();
     for [a, b] in inputs.gemm_operands()? {
         results.push(kernels.matmul(&a, &b.into(), inputs.result_type())?);
@@ -48,7 +48,7 @@ fn matmul(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     Ok(results)
 }
 
-fn matmul_add(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn matmul_add(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let mut results = Vec::new();
     for [a, b] in inputs.gemm_operands()? {
         let c = inputs.floats(&[a.dim(0)?, b.dim(1)?], 9.0)?.to_dtype(inputs.result_type())?;
@@ -58,14 +58,14 @@ fn matmul_add(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     Ok(results)
 }
 
-fn copy(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn copy(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let shape = [inputs.size(1..30), inputs.hidden(1..200)];
     let wide = inputs.floats(&shape, 9.0)?;
     let narrow = inputs.activations(&shape, 9.0)?;
     Ok(vec![kernels.convert(&wide, kernels.precision())?, kernels.convert(&narrow, DType::F32)?])
 }
 
-fn add(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn add(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let shape = [inputs.size(1..300), inputs.hidden(1..200)];
     let x = inputs.activations(&shape, 1.0)?;
     let y = if inputs.round_bit(1) { inputs.floats(&shape[1..], 1.0)? } else { inputs.activations(&shape, 1.0)? };
@@ -73,20 +73,20 @@ fn add(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     Ok(vec![x])
 }
 
-fn add_rows(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn add_rows(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let shape = [inputs.size(if inputs.round_bit(1) { 1100..1500 } else { 1..33 }), inputs.hidden(1..100)];
     let sum = inputs.floats(&shape[1..], 1.0)?;
     kernels.add_rows(&sum, &inputs.activations(&shape, 1.0)?)?;
     Ok(vec![sum])
 }
 
-fn gather(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn gather(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let count = inputs.size(1..300);
     let width = inputs.hidden(1..200);
     Ok(vec![kernels.gather(&inputs.weights(&[50, width])?, &inputs.rows(count, 50))?])
 }
 
-fn scatter_add(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn scatter_add(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let count = inputs.size(1..300);
     let width = inputs.hidden(1..200);
     let table = inputs.floats(&[50, width], 1.0)?.to_dtype(inputs.result_type())?;
@@ -94,7 +94,7 @@ fn scatter_add(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     Ok(vec![table])
 }
 
-fn scatter(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn scatter(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let count = inputs.size(1..300);
     let width = inputs.hidden(1..200);
     let table = inputs.activations(&[count + 9, width], 1.0)?;
@@ -104,8 +104,8 @@ fn scatter(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
 
 /// Calls `work` with a norm, its input, and in some rounds a residual.
 fn with_norm(
-    inputs: &mut Inputs,
-    work: impl FnOnce(&mut Inputs, &NormWeights, Tensor, Option<&Tensor>) -> Results,
+    inputs: &mut CheckInputs,
+    work: impl FnOnce(&mut CheckInputs, &NormWeights, Tensor, Option<&Tensor>) -> Results,
 ) -> Results {
     let is_layer = inputs.round_bit(1);
     let is_wide = inputs.round % 4 == 1 || inputs.round % 8 == 2;
@@ -125,11 +125,11 @@ fn with_norm(
     work(inputs, &NormWeights { kind, epsilon: 0.1, weight, bias: is_layer.then_some(bias), offset }, x, residual)
 }
 
-fn norm(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn norm(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     with_norm(inputs, |_, norm, x, residual| Ok(vec![kernels.norm(&x, residual, norm)?, x]))
 }
 
-fn norm_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn norm_backward(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     with_norm(inputs, |inputs, norm, x, d_residual| {
         let d = inputs.activations(x.dims(), 1.0)?;
         let width = norm.weight.dims();
@@ -141,7 +141,7 @@ fn norm_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     })
 }
 
-fn rotation(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn rotation(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let tokens = inputs.size(1..100);
     let half = inputs.model_size(|model| model.heads.size / 2, 1..70);
     let rope = Rope { frequencies: inputs.floats(&[half], 1.0)?, factor: 1.2, head_size: 2 * half };
@@ -149,7 +149,7 @@ fn rotation(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     Ok(vec![cos, sin])
 }
 
-fn rotate(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn rotate(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let tokens = inputs.size(1..100);
     let heads = inputs.size(1..9);
     let half = inputs.model_size(|model| model.heads.size / 2, 1..70);
@@ -163,7 +163,7 @@ fn rotate(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
 /// Calls `work` with each activation, `x`, the output's gradient `d` and perhaps `up`. It tries small inputs, and
 /// inputs that overflow the exponential.
 fn with_activations(
-    inputs: &mut Inputs,
+    inputs: &mut CheckInputs,
     work: impl Fn(Activation, Tensor, Tensor, Option<Tensor>) -> Results,
 ) -> Results {
     let shape = [inputs.size(1..50) | 1, inputs.model_size(|model| model.intermediate, 1..400)];
@@ -180,14 +180,14 @@ fn with_activations(
     Ok(results)
 }
 
-fn activate(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn activate(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let mut results =
         with_activations(inputs, |activation, x, _, up| Ok(vec![kernels.activate(activation, &x, up.as_ref())?]))?;
     results.extend(decoding::activate(kernels, inputs)?);
     Ok(results)
 }
 
-fn activate_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn activate_backward(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     with_activations(inputs, |activation, x, d, up| {
         kernels.activate_backward(activation, &d, &x, up.as_ref())?;
         Ok([d].into_iter().chain(up).collect())
@@ -195,7 +195,10 @@ fn activate_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
 }
 
 /// Calls `work` with a packed batch for each of the round's heads.
-fn with_packed_batches(inputs: &mut Inputs, work: impl Fn(&mut Inputs, Qkv, Heads, Segments) -> Results) -> Results {
+fn with_packed_batches(
+    inputs: &mut CheckInputs,
+    work: impl Fn(&mut CheckInputs, Qkv, Heads, Segments) -> Results,
+) -> Results {
     let mut results = Vec::new();
     for heads in inputs.all_heads() {
         let segments = inputs.segments();
@@ -206,8 +209,8 @@ fn with_packed_batches(inputs: &mut Inputs, work: impl Fn(&mut Inputs, Qkv, Head
     Ok(results)
 }
 
-fn attend(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
-    let attend = |_: &mut Inputs, input: Qkv, heads: Heads, segments: Segments| {
+fn attend(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
+    let attend = |_: &mut CheckInputs, input: Qkv, heads: Heads, segments: Segments| {
         let attended = kernels.attend(&input, heads, &segments)?;
         Ok(vec![attended.output, attended.log_sum_exp])
     };
@@ -220,7 +223,7 @@ fn attend(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     Ok(results)
 }
 
-fn attend_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn attend_backward(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     with_packed_batches(inputs, |inputs, input, heads, segments| {
         let attended = inputs.reference.attend(&input, heads, &segments)?;
         let d = inputs.activations(input.query.dims(), 2.0)?;
@@ -231,7 +234,7 @@ fn attend_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
 
 /// Returns a result of attention, and sinks for it. In some rounds the log-sum-exp is a transposed view, as the GPU's
 /// fast kernels leave it.
-fn attended(inputs: &mut Inputs) -> Result<(AttentionOutput, Tensor)> {
+fn attended(inputs: &mut CheckInputs) -> Result<(AttentionOutput, Tensor)> {
     let tokens = inputs.size(1..70);
     let heads = inputs.size(1..9);
     let size = inputs.width(1..130);
@@ -246,13 +249,13 @@ fn attended(inputs: &mut Inputs) -> Result<(AttentionOutput, Tensor)> {
     ))
 }
 
-fn sink(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn sink(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let (attended, sinks) = attended(inputs)?;
     let AttentionOutput { output, log_sum_exp } = kernels.sink(attended, &sinks)?;
     Ok(vec![output, log_sum_exp])
 }
 
-fn sink_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn sink_backward(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let (attended, sinks) = attended(inputs)?;
     let d = inputs.activations(attended.output.dims(), 1.0)?;
     let sum = inputs.floats(sinks.dims(), 1.0)?;
@@ -260,14 +263,14 @@ fn sink_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     Ok(vec![sum])
 }
 
-fn token_stats(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn token_stats(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let Logits { logits, targets, temperature } = inputs.logits()?;
     let stats = kernels.token_stats(&logits, &targets, temperature)?;
     let fields: [fn(&TokenStats) -> f32; 4] = [|t| t.log_prob, |t| t.entropy, |t| t.sum_pi_squared, |t| t.log_sum_exp];
     fields.map(|field| column(&stats, field)).into_iter().collect()
 }
 
-fn token_stats_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn token_stats_backward(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let Logits { logits, targets, temperature } = inputs.logits()?;
     let stats = inputs.reference.token_stats(&logits, &targets, temperature)?;
     // The entropy's gradient is scaled up, so that errors at tokens other than the target exceed the tolerance.
@@ -282,7 +285,7 @@ fn token_stats_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     Ok(vec![kernels.token_stats_backward(logits, &rows, temperature)?])
 }
 
-fn sample(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn sample(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let Logits { logits, temperature, .. } = inputs.logits()?;
     // Rounding creates ties.
     let logits = if inputs.round_bit(1) { logits.round()? } else { logits };
@@ -309,7 +312,7 @@ fn sample(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     fields.map(|field| column(&sampled, field)).into_iter().collect()
 }
 
-fn top_tokens(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn top_tokens(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let Logits { logits, temperature, .. } = inputs.logits()?;
     // Rounding creates ties.
     let logits = if inputs.round_bit(1) { logits.round()? } else { logits };
@@ -322,7 +325,7 @@ fn top_tokens(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     ])
 }
 
-fn sum_squares(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn sum_squares(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let small_count = inputs.width(1..50);
     let large_count = inputs.width(if inputs.round % 4 == 1 { 1_100_000..1_200_000 } else { 30_000..90_000 });
     let small = inputs.floats(&[small_count], 1.0)?;
@@ -330,7 +333,7 @@ fn sum_squares(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     kernels.sum_squares(&[&small, &large])?.into_iter().map(|sum| column(&[sum], |&sum| sum as f32)).collect()
 }
 
-fn adamw(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+fn adamw(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let count = inputs.model_size(|model| model.hidden * model.intermediate, 1..40_000);
     let weight = inputs.floats(&[count], 1.0)?;
     let gradient = inputs.floats(&[count], 1.0)?;

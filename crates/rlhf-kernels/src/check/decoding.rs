@@ -5,7 +5,7 @@ use candle_core::{DType, Tensor};
 use rand::Rng;
 use rand::seq::SliceRandom;
 
-use super::{Inputs, Results};
+use super::{CheckInputs, Results};
 use crate::{
     Activation, CacheKind, CacheQkv, CapturedStep, DecodeBatch, DecodeRow, Heads, InputToken, Kernels, NormKind,
     NormWeights, Op, PAGE_SIZE, Qkv, Rotation, SampledToken, Sampling,
@@ -19,7 +19,7 @@ const PAGES: usize = 8;
 
 /// Returns rows that each end in a page of their own. The first has a single token, and the second has `max_pages`
 /// pages.
-fn rows(inputs: &mut Inputs, max_pages: usize) -> Vec<DecodeRow> {
+fn rows(inputs: &mut CheckInputs, max_pages: usize) -> Vec<DecodeRow> {
     let mut last_pages: Vec<u32> = (0..PAGES as u32).collect();
     last_pages.shuffle(&mut inputs.rng);
     let mut rows = Vec::new();
@@ -44,7 +44,7 @@ fn rows(inputs: &mut Inputs, max_pages: usize) -> Vec<DecodeRow> {
 /// Returns a filled batch for two layers. The second layer's cache is of this `kind`.
 pub fn batch(
     kernels: &dyn Kernels,
-    inputs: &mut Inputs,
+    inputs: &mut CheckInputs,
     heads: Heads,
     kind: CacheKind,
     max_pages: usize,
@@ -70,13 +70,18 @@ pub fn batch(
     Ok(batch)
 }
 
-pub fn any_batch(kernels: &dyn Kernels, inputs: &mut Inputs) -> Result<DecodeBatch> {
+pub fn any_batch(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Result<DecodeBatch> {
     batch(kernels, inputs, Heads::new(1, 1, 8), CacheKind::Pages, 3)
 }
 
 /// Returns a batch whose second layer has a sliding window if the heads do. Otherwise it has an MLA cache in one round
 /// in four.
-fn attention_batch(kernels: &dyn Kernels, inputs: &mut Inputs, heads: Heads, max_pages: usize) -> Result<DecodeBatch> {
+fn attention_batch(
+    kernels: &dyn Kernels,
+    inputs: &mut CheckInputs,
+    heads: Heads,
+    max_pages: usize,
+) -> Result<DecodeBatch> {
     let kind = match heads.window {
         Some(window) => CacheKind::Window(window),
         None if inputs.round % 4 == 1 => CacheKind::Latent,
@@ -93,7 +98,7 @@ pub fn unpadded_rows(x: &Tensor) -> Result<Tensor> {
     Ok(x.narrow(0, 0, ROWS)?)
 }
 
-pub fn embed(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn embed(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let mut batch = any_batch(kernels, inputs)?;
     let width = inputs.hidden(1..200);
     let x = zeros(kernels, width)?;
@@ -114,7 +119,7 @@ pub fn embed(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     Ok(vec![unpadded_rows(&x)?])
 }
 
-pub fn cache_qkv(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn cache_qkv(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let mut heads = inputs.heads();
     if inputs.tries_all_heads() && inputs.round % 4 == 3 {
         heads.size = 2 * inputs.size(1..50);
@@ -160,7 +165,7 @@ pub fn cache_qkv(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
 
 /// Among four rounds, one has a context of over 4,000 tokens, one has a GQA group that needs two thread blocks, and two
 /// have sinks.
-pub fn attend_paged(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn attend_paged(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let mut all = inputs.all_heads();
     let max_pages = if inputs.model.is_some() { 256 } else { [131, 4, 13, 9][inputs.round % 4] };
     match inputs.round % 4 {
@@ -181,7 +186,7 @@ pub fn attend_paged(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     all.into_iter().map(attend).collect()
 }
 
-pub fn concatenate(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn concatenate(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let batch = any_batch(kernels, inputs)?;
     let [heads, width] = [inputs.size(1..5), inputs.width(4..90)];
     let x = inputs.activations(&[PADDED, heads, width, 2], 1.0)?;
@@ -193,7 +198,7 @@ pub fn concatenate(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
 }
 
 /// Checks the gated activation with the two halves of one matrix as its inputs.
-pub fn activate(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn activate(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let batch = any_batch(kernels, inputs)?;
     let width = inputs.model_size(|model| model.intermediate, 1..400);
     let out = zeros(kernels, width)?;
@@ -207,7 +212,7 @@ pub fn activate(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
 /// Samples from the first two rows of `logits`, which must have at least three.
 pub fn sample(
     kernels: &dyn Kernels,
-    inputs: &mut Inputs,
+    inputs: &mut CheckInputs,
     logits: &Tensor,
     sampling: Sampling,
 ) -> Result<Vec<SampledToken>> {
@@ -225,7 +230,7 @@ pub fn sample(
 
 /// Counts the values that differ between replaying a CUDA graph and launching the same kernels one by one. A fault in
 /// those kernels therefore does not count against the graph.
-pub fn recording(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn recording(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let mut batch = any_batch(kernels, inputs)?;
     let width = inputs.hidden(1..200);
     let cache = batch.cache.clone();
@@ -236,10 +241,10 @@ pub fn recording(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
         Op::Matmul { c: c.clone(), a: x, b: inputs.activations(&[width, width], 1.0)?.into() },
     ];
     batch.clear(kernels)?;
-    let recording = CapturedStep::new(kernels, &ops, &batch)?;
+    let captured = CapturedStep::new(kernels, &ops, &batch)?;
     let step = |_| {
         batch.fill(kernels, &cache, rows(inputs, 3))?;
-        recording.replay(kernels, &batch)?;
+        captured.replay(kernels, &batch)?;
         let replayed = unpadded_rows(&c)?.force_contiguous()?;
         for op in &ops {
             kernels.decode(op, &batch)?;

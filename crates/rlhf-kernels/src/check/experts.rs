@@ -4,11 +4,11 @@ use anyhow::Result;
 use candle_core::Tensor;
 
 use super::decoding::any_batch;
-use super::{Inputs, Results};
+use super::{CheckInputs, Results};
 use crate::{ExpertGroups, Indices, Kernels, NOT_LOCAL, Op, Routes, Routing, Scoring, Stack, UNROUTED};
 
 /// Returns a routing rule, and logits for it.
-fn routing(inputs: &mut Inputs) -> Result<(Routing, Tensor)> {
+fn routing(inputs: &mut CheckInputs) -> Result<(Routing, Tensor)> {
     let (experts, routing) = match inputs.round % 4 {
         0 => (inputs.size(2..9), Routing::top(2)),
         1 => (inputs.size(100..300), Routing { normalises: false, ..Routing::top(8) }),
@@ -36,7 +36,7 @@ fn u32_tensor(kernels: &dyn Kernels, values: impl IntoIterator<Item = usize>) ->
     Ok(Tensor::from_iter(values.into_iter().map(|value| value as u32), kernels.device())?)
 }
 
-pub fn route(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn route(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let (routing, logits) = routing(inputs)?;
     let other = inputs.reference.route(&logits.neg()?, &routing, None)?;
     let mut given: Vec<Vec<u32>> = other.experts.to_vec2()?;
@@ -48,7 +48,7 @@ pub fn route(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     Ok([replayed, other].into_iter().flat_map(|Routes { experts, weights }| [experts, weights]).collect())
 }
 
-pub fn route_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn route_backward(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let (routing, logits) = routing(inputs)?;
     let experts = inputs.reference.route(&logits, &routing, None)?.experts;
     Ok(vec![kernels.route_backward(&inputs.floats(experts.dims(), 9.0)?, &logits, &routing, &experts)?])
@@ -57,13 +57,13 @@ pub fn route_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
 const EXPERTS: usize = 5;
 
 /// Returns each token's experts, `[tokens × top_k]`, and `top_k`. The third expert gets no token.
-fn pairs(inputs: &mut Inputs) -> (Vec<u32>, usize) {
+fn pairs(inputs: &mut CheckInputs) -> (Vec<u32>, usize) {
     let tokens = inputs.size(if inputs.round_bit(1) { 90..150 } else { 1..9 });
     let top_k = inputs.size(1..4);
     (inputs.rows(tokens * top_k, EXPERTS - 1).iter().map(|&expert| expert + u32::from(expert > 1)).collect(), top_k)
 }
 
-pub fn dispatch(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn dispatch(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let (experts, top_k) = pairs(inputs);
     let width = inputs.hidden(1..200);
     let count = experts.len();
@@ -88,14 +88,14 @@ pub fn dispatch(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
 
 /// Returns the starts of some groups, and the rows and columns of each group's matrix. Two rounds in four have sizes
 /// for tensor cores, and one of those needs several tiles.
-fn groups(inputs: &mut Inputs) -> (Vec<usize>, [usize; 2]) {
+fn groups(inputs: &mut CheckInputs) -> (Vec<usize>, [usize; 2]) {
     let (experts, top_k) = pairs(inputs);
     let extra = if inputs.round % 4 == 2 { 128 } else { 0 };
     let columns = if inputs.round_bit(0) { inputs.size(1..90) } else { extra + 32 * inputs.size(1..4) };
     (ExpertGroups::new(&experts, top_k, EXPERTS).starts, [extra + inputs.width(1..90), columns])
 }
 
-pub fn matmul_groups(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn matmul_groups(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let (starts, [rows, columns]) = groups(inputs);
     let batch = any_batch(kernels, inputs)?;
     let b =
@@ -114,7 +114,7 @@ pub fn matmul_groups(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     Ok(results)
 }
 
-pub fn matmul_groups_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn matmul_groups_backward(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let (starts, [rows, columns]) = groups(inputs);
     let d_b = Stack { rows: 3..3 + rows, ..Stack::new(inputs.floats(&[EXPERTS * (rows + 4), columns], 1.0)?, EXPERTS) };
     let a = inputs.activations(&[starts[EXPERTS], rows], 1.0)?;
@@ -123,14 +123,14 @@ pub fn matmul_groups_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Res
     Ok(vec![d_b.matrix.to_dense()?])
 }
 
-pub fn add_groups(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn add_groups(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let (starts, [width, _]) = groups(inputs);
     let x = inputs.activations(&[starts[EXPERTS], width], 1.0)?;
     kernels.add_groups(&x, &inputs.floats(&[EXPERTS * width], 1.0)?, &starts)?;
     Ok(vec![x])
 }
 
-pub fn add_groups_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn add_groups_backward(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let (starts, [width, _]) = groups(inputs);
     let sums = inputs.floats(&[EXPERTS * width], 1.0)?;
     kernels.add_groups_backward(&sums, &inputs.activations(&[starts[EXPERTS], width], 1.0)?, &starts)?;
@@ -146,7 +146,7 @@ struct CombineInputs {
     per_token: Tensor,
 }
 
-fn combine_inputs(inputs: &mut Inputs) -> Result<CombineInputs> {
+fn combine_inputs(inputs: &mut CheckInputs) -> Result<CombineInputs> {
     let (experts, top_k) = pairs(inputs);
     let width = inputs.hidden(1..400);
     let tokens = experts.len() / top_k;
@@ -158,7 +158,7 @@ fn combine_inputs(inputs: &mut Inputs) -> Result<CombineInputs> {
     })
 }
 
-pub fn combine(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn combine(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let CombineInputs { x, places, weights, per_token: out } = combine_inputs(inputs)?;
     let results = vec![kernels.combine(&x, &places, &weights)?, out.clone()];
     // In one round in four, the second half of the sorted pairs is on another rank.
@@ -169,7 +169,7 @@ pub fn combine(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     Ok(results)
 }
 
-pub fn combine_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn combine_backward(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let CombineInputs { x, places, weights, per_token: d } = combine_inputs(inputs)?;
     Ok(vec![kernels.combine_backward(&d, &x, &places, &weights)?, x])
 }

@@ -15,7 +15,7 @@ const MAX_RANDOM_VALUES: usize = 1_299_709;
 /// The backward GEMMs use at most this much of a model's vocabulary, since all of it would take gigabytes.
 const MAX_BACKWARD_VOCABULARY: usize = 1 << 15;
 
-pub struct Inputs {
+pub struct CheckInputs {
     pub rng: StdRng,
     pub round: usize,
     pub reference: Reference,
@@ -32,7 +32,7 @@ pub struct Logits {
     pub temperature: f32,
 }
 
-impl Inputs {
+impl CheckInputs {
     pub fn new(kernels: &dyn Kernels, round: usize, sizes: Sizes) -> Self {
         Self {
             rng: StdRng::seed_from_u64(round as u64),

@@ -6,7 +6,7 @@
 mod cases;
 mod decoding;
 mod experts;
-mod guarded;
+mod fallback;
 mod inputs;
 mod recurrent;
 mod timing;
@@ -17,8 +17,8 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Tensor};
 
 use cases::{CASES, Case};
-pub use guarded::FallbackKernels;
-use inputs::Inputs;
+pub use fallback::FallbackKernels;
+use inputs::CheckInputs;
 pub use timing::{Timing, TimingSink, seconds_for, time};
 
 use crate::{Heads, Kernels, Reference};
@@ -119,7 +119,7 @@ impl Case {
             let values = result.flatten_all()?.to_dtype(DType::F32)?.to_vec1()?;
             Ok(Values { values, shape: result.dims().into(), dtype: result.dtype() })
         };
-        (self.run)(kernels, &mut Inputs::new(kernels, round, sizes))?.into_iter().map(read).collect()
+        (self.run)(kernels, &mut CheckInputs::new(kernels, round, sizes))?.into_iter().map(read).collect()
     }
 }
 

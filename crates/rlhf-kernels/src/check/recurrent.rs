@@ -3,12 +3,12 @@
 use anyhow::Result;
 
 use super::decoding::{PADDED, batch, unpadded_rows, zeros};
-use super::{Inputs, Results};
+use super::{CheckInputs, Results};
 use crate::{CacheKind, DeltaHeads, DeltaInput, DeltaParameterGradients, Heads, Kernels, Op, Predecessor, Scan};
 
 /// Returns a tree with a sequence longer than one chunk, nested forks, and branches of one token. With `from_cache`,
 /// two of its sequences start from the first two states of the table.
-fn scan(inputs: &mut Inputs, from_cache: bool) -> Scan {
+fn scan(inputs: &mut CheckInputs, from_cache: bool) -> Scan {
     let mut before = Vec::new();
     for (branch, lengths) in [66..70, 1..2, 2..9, 1..3, 1..9, 1..9].into_iter().enumerate() {
         let start = before.len();
@@ -24,7 +24,7 @@ fn scan(inputs: &mut Inputs, from_cache: bool) -> Scan {
     Scan::new(before, if from_cache { &wanted } else { &[] })
 }
 
-pub fn convolve(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn convolve(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let scan = scan(inputs, true);
     let channels = inputs.width(1..300);
     let taps = inputs.size(2..6);
@@ -40,7 +40,7 @@ pub fn convolve(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     Ok(vec![packed, states, unpadded_rows(&out)?, batch.cache[1][0].clone()])
 }
 
-pub fn convolve_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn convolve_backward(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let scan = scan(inputs, false);
     let channels = inputs.width(1..300);
     let taps = inputs.size(2..6);
@@ -54,11 +54,12 @@ pub fn convolve_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results 
 }
 
 /// Among four rounds, one has keys of a realistic size, and one has such values.
-fn delta_input(inputs: &mut Inputs, tokens: usize) -> Result<DeltaInput> {
+fn delta_input(inputs: &mut CheckInputs, tokens: usize) -> Result<DeltaInput> {
     let [key, value, key_size, value_size] =
         [[2, 4, 16, 8], [1, 1, 128, 5], [1, 2, 7, 9], [1, 1, 12, 128]][inputs.round % 4];
     let heads = DeltaHeads { key, value, key_size, value_size };
-    // In a real model one token can decay the state by e⁻⁴⁰, and one of the GPU's chunks by far more than float32's range.
+    // In a real model one token can decay the state by e⁻⁴⁰, and one of the GPU's chunks by far more than float32's
+    // range.
     let decays_fast = inputs.round.is_multiple_of(4) && !inputs.reference.device.is_cpu();
     Ok(DeltaInput {
         heads,
@@ -70,7 +71,7 @@ fn delta_input(inputs: &mut Inputs, tokens: usize) -> Result<DeltaInput> {
     })
 }
 
-pub fn delta_rule(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn delta_rule(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let scan = scan(inputs, true);
     let input = delta_input(inputs, scan.tokens())?;
     let step = delta_input(inputs, PADDED)?;
@@ -84,7 +85,7 @@ pub fn delta_rule(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
     Ok(vec![packed, states, unpadded_rows(&out)?, batch.cache[1][1].clone()])
 }
 
-pub fn delta_rule_backward(kernels: &dyn Kernels, inputs: &mut Inputs) -> Results {
+pub fn delta_rule_backward(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let scan = scan(inputs, false);
     let input = delta_input(inputs, scan.tokens())?;
     let d = inputs.activations(&[scan.tokens(), input.heads.value_width()], 1.0)?;

@@ -14,9 +14,9 @@ use pulp::Simd;
 
 use super::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
 use super::element::{Element, convert, with_elements};
+use super::gemm_output::{Destination, GemmOutput, OutputRegion};
 use super::memory::{Scratch, for_rows, read_strided};
 use super::simd::prefetch;
-use super::target::{Destination, GemmOutput, OutputRegion};
 use super::tasks::{run_tasks, split_range, threads_for};
 use super::tile::{Lanes, Matrix, Prefetch, TILE_ROWS, as_floats_mut, as_panel, as_panel_mut, tile};
 use crate::require;

@@ -16,6 +16,7 @@ mod element;
 mod elementwise;
 mod experts;
 mod gemm;
+mod gemm_output;
 pub mod int8;
 mod logits;
 mod memory;
@@ -24,7 +25,6 @@ mod optimizer;
 mod products;
 mod simd;
 mod sinks;
-mod target;
 mod tasks;
 mod tile;
 
@@ -56,8 +56,8 @@ impl CpuBf16 {
     /// Uses this processor's bfloat16 instructions if they are faster than its float32 ones, and the float32 ones
     /// otherwise.
     pub fn fastest() -> Self {
-        match Bf16Backend::all().into_iter().find(|unit| unit.beats_float32()) {
-            Some(unit) => Self(GemmBackend::Paired(unit)),
+        match Bf16Backend::all().into_iter().find(|backend| backend.beats_float32()) {
+            Some(backend) => Self(GemmBackend::Paired(backend)),
             None => Self(GemmBackend::Widened),
         }
     }
@@ -69,12 +69,12 @@ impl CpuBf16 {
     }
 
     pub fn beats_float32(self) -> bool {
-        matches!(self.0, GemmBackend::Paired(unit) if unit.beats_float32())
+        matches!(self.0, GemmBackend::Paired(backend) if backend.beats_float32())
     }
 
     /// Returns the name of the instruction set that the GEMMs run on.
     pub fn instruction_set(self) -> &'static str {
-        if let GemmBackend::Paired(unit) = self.0 { unit.name() } else { instruction_set() }
+        if let GemmBackend::Paired(backend) = self.0 { backend.name() } else { instruction_set() }
     }
 }
 

@@ -6,8 +6,8 @@ use rayon::prelude::*;
 use super::bfloat::{self, Bf16Backend};
 use super::element::Precision;
 use super::elementwise::{add, cast, zeros};
+use super::gemm_output::{Destination, GemmOutput};
 use super::memory::{SharedPtr, UninitTensor, write};
-use super::target::{Destination, GemmOutput};
 use super::{attention, attention_backward, gemm, int8};
 use crate::{AttentionOutput, Heads, PageTables, Qkv, Segments, Stack, Weight, require};
 
@@ -86,15 +86,15 @@ impl GemmBackend {
         let a = &cast(a, self.precision())?;
         let b = &if self == Self::Float32 { b.clone() } else { cast(b, DType::BF16)? };
         match (self, c) {
-            (Self::Paired(unit), Destination::F32(c)) => bfloat::gemm::multiply(unit, c, a, b),
-            (Self::Paired(unit), Destination::Bf16(c)) => bfloat::gemm::multiply(unit, c, a, b),
+            (Self::Paired(backend), Destination::F32(c)) => bfloat::gemm::multiply(backend, c, a, b),
+            (Self::Paired(backend), Destination::Bf16(c)) => bfloat::gemm::multiply(backend, c, a, b),
             _ => gemm::multiply(c, a, b),
         }
     }
 
     pub fn attend(self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<AttentionOutput> {
-        if let Self::Paired(unit) = self {
-            return bfloat::attention::packed(unit, input, heads, segments);
+        if let Self::Paired(backend) = self {
+            return bfloat::attention::packed(backend, input, heads, segments);
         }
         let AttentionOutput { output, log_sum_exp } =
             attention::packed(&qkv_in_type(input, DType::F32)?, heads, segments)?;
@@ -109,8 +109,8 @@ impl GemmBackend {
         heads: Heads,
         segments: &Segments,
     ) -> Result<Qkv> {
-        if let Self::Paired(unit) = self {
-            return bfloat::attention_backward::backward(unit, d, input, attended, heads, segments);
+        if let Self::Paired(backend) = self {
+            return bfloat::attention_backward::backward(backend, d, input, attended, heads, segments);
         }
         let d = cast(d, DType::F32)?;
         let input = qkv_in_type(input, DType::F32)?;
@@ -120,8 +120,8 @@ impl GemmBackend {
     }
 
     pub fn attend_paged(self, input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput> {
-        if let Self::Paired(unit) = self {
-            return bfloat::attention::paged(unit, input, heads, pages);
+        if let Self::Paired(backend) = self {
+            return bfloat::attention::paged(backend, input, heads, pages);
         }
         let input = Qkv { query: cast(&input.query, DType::F32)?, ..input.clone() };
         let AttentionOutput { output, log_sum_exp } = attention::paged(&input, heads, pages)?;

@@ -4,24 +4,13 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::Cuda;
-use super::launch::{Grid, Pointer, launch, pointer};
+use super::launch::{AttentionPointers, Grid, launch, pointer};
 use crate::layout::cached;
-use crate::layout::unshared::{KeyCopies, VarlenLaunch};
+use crate::layout::varlen::{KeyCopies, VarlenLaunch};
 use crate::{AttentionOutput, Heads, Qkv, Segments, require};
 
 /// This must match `TILE_THREADS` in `attention_tiles.cuh`.
 pub const TILE_THREADS: usize = 128;
-
-/// The device pointers of one forward launch. All but the float32 `log_sum_exp` point to bfloat16.
-#[derive(Clone, Copy)]
-pub struct AttentionPointers {
-    pub query: Pointer,
-    pub key: Pointer,
-    pub value: Pointer,
-    pub output: Pointer,
-    /// `[query heads, tokens]`
-    pub log_sum_exp: Pointer,
-}
 
 /// Encodes the kernels' `Shape` struct.
 pub fn shape_argument(tokens: usize, heads: Heads) -> [u64; 2] {
@@ -44,7 +33,7 @@ pub fn attend(cuda: &Cuda, input: &Qkv, heads: Heads, segments: &Segments) -> Re
         (64 | 128, None) => super::flash::forward,
         _ => forward,
     };
-    for layout in cached(&segments.unshared, || Ok(VarlenLaunch::launches(segments)))? {
+    for layout in cached(&segments.varlen_launches, || Ok(VarlenLaunch::launches(segments)))? {
         let [key, value] = match &layout.copies {
             Some(copies) => copy_keys_and_values(cuda, input, copies)?,
             None => [input.key.clone(), input.value.clone()],

@@ -10,9 +10,9 @@ use candle_core::cuda::WrapErr;
 use candle_flash_attn as _;
 
 use super::Cuda;
-use super::attention_forward::AttentionPointers;
+use super::launch::AttentionPointers;
 use crate::Heads;
-use crate::layout::unshared::VarlenLaunch;
+use crate::layout::varlen::VarlenLaunch;
 
 unsafe extern "C" {
     /// This is defined in the crate's `kernels/flash_api.cu`. Addresses are on the device, and strides are in elements.

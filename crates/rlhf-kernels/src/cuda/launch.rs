@@ -189,3 +189,14 @@ impl Cuda {
         .map_err(|error| Error::msg(format!("cannot launch `{kernel}`: {error}")))
     }
 }
+
+/// The device pointers of attention's forward pass. All but the float32 `log_sum_exp` point to bfloat16.
+#[derive(Clone, Copy)]
+pub struct AttentionPointers {
+    pub query: Pointer,
+    pub key: Pointer,
+    pub value: Pointer,
+    pub output: Pointer,
+    /// `[query heads, tokens]`
+    pub log_sum_exp: Pointer,
+}

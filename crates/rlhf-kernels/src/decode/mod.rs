@@ -3,8 +3,8 @@
 //! graph.
 
 mod batch;
+mod capture;
 pub(crate) mod composed;
-mod recording;
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use candle_core::{D, Result, Tensor};
 pub use batch::{
     CacheKind, DecodeBatch, DecodeOutput, DecodeRow, Download, InputToken, PAGE_SIZE, PendingTokens, slot,
 };
-pub use recording::{CapturedStep, Graph};
+pub use capture::{CapturedStep, Graph};
 
 use crate::{Activation, DeltaInput, NormWeights, Qkv, Rope, Rotation, Routes, Routing, Stack, Weight};
 
@@ -94,7 +94,7 @@ pub enum Op {
         routing: Routing,
     },
     /// Sorts the pairs by expert, and copies each pair's row of `x` to its sorted row of `out [pairs, _]`. It writes
-    /// `places` and `starts` as in [`Groups`](crate::ExpertGroups), but in `U32`.
+    /// `places` and `starts` as in [`ExpertGroups`](crate::ExpertGroups), but in `U32`.
     ///
     /// The groups are this rank's experts, which start at `first_expert`. The pairs of any other expert get the place
     /// [`NOT_LOCAL`](crate::NOT_LOCAL).

@@ -7,7 +7,7 @@ pub(crate) mod scan;
 #[cfg(any(test, feature = "cuda"))]
 pub(crate) mod tiles;
 #[cfg(any(test, feature = "cuda"))]
-pub(crate) mod unshared;
+pub(crate) mod varlen;
 
 use std::ops::{Deref, Range};
 use std::sync::OnceLock;
@@ -106,7 +106,7 @@ pub struct Segments {
     #[cfg(feature = "cuda")]
     pub(crate) tiles: [OnceLock<tiles::Tiles>; 2],
     #[cfg(feature = "cuda")]
-    pub(crate) unshared: OnceLock<Vec<unshared::VarlenLaunch>>,
+    pub(crate) varlen_launches: OnceLock<Vec<varlen::VarlenLaunch>>,
 }
 
 impl Segments {

@@ -7,13 +7,13 @@
 use std::collections::HashSet;
 
 use anyhow::{Result, ensure};
-use rlhf_kernels::NormKind;
+use rlhf_kernels::{Activation, Heads, NormKind};
 
-use crate::arch::config::ModelConfig;
-use crate::layers::{Adapter, Block, Decoder, Embedding, Linear, Norm, RopeTable};
+use crate::layers::{Adapter, Decoder, DecoderBlock, Embedding, Linear, Norm, RopeTable};
 use crate::names::{LANGUAGE_HEAD, bare};
 use crate::params::form::StoredForm;
-use crate::params::{AxisPartition, Init, ParamId, ParamSpec, Split};
+use crate::params::{AxisPartition, Init, ParamId, ParamSpec, ParamSplit};
+use crate::ranks::ModelPartition;
 
 /// The output layer of a model.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,8 +47,31 @@ pub struct Lora {
     pub seed: u64,
 }
 
+/// The part of a model's config that the layers of every family are built from.
+#[derive(Clone, Copy)]
+pub(crate) struct LayerConfig {
+    /// The module that contains the embedding and the blocks.
+    pub module: &'static str,
+    pub vocabulary: usize,
+    pub context: usize,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub layers: usize,
+    /// This rank's attention heads.
+    pub heads: Heads,
+    /// The attention heads of the whole model.
+    pub all_heads: Heads,
+    pub partition: ModelPartition,
+    pub activation: Activation,
+    pub epsilon: f32,
+    /// Whether the language-model head shares the embedding's weights.
+    pub tied: bool,
+    /// Whether the checkpoint is a classifier's, and so has weights for a classification head.
+    pub is_classifier: bool,
+}
+
 pub(crate) struct Builder<'a> {
-    pub config: &'a ModelConfig,
+    pub config: LayerConfig,
     /// Whether the blocks' matrices are stored as `[inputs, outputs]`, as in GPT-2.
     pub inputs_first: bool,
     /// The constant that is added to a norm's weight to get its gain.
@@ -67,7 +90,7 @@ pub(crate) struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(config: &'a ModelConfig, head: Head, training: &'a Training) -> Self {
+    pub fn new(config: LayerConfig, head: Head, training: &'a Training) -> Self {
         Self {
             config,
             inputs_first: false,
@@ -84,7 +107,11 @@ impl<'a> Builder<'a> {
     }
 
     /// Calls `build` with the index of each block. Inside `build`, module names are relative to that block.
-    pub fn blocks(&mut self, module: &str, build: impl Fn(&mut Self, usize) -> Result<Block>) -> Result<Vec<Block>> {
+    pub fn blocks(
+        &mut self,
+        module: &str,
+        build: impl Fn(&mut Self, usize) -> Result<DecoderBlock>,
+    ) -> Result<Vec<DecoderBlock>> {
         let mut blocks = Vec::new();
         for layer in 0..self.config.layers {
             self.block = Some((layer, format!("{module}.{layer}.")));
@@ -96,7 +123,7 @@ impl<'a> Builder<'a> {
 
     /// A vocabulary-parallel embedding. `positions` names the table of learned position embeddings, if there is one.
     pub fn embedding(&mut self, module: &str, positions: Option<&str>) -> Embedding {
-        let ModelConfig { vocabulary, context, hidden, .. } = *self.config;
+        let LayerConfig { vocabulary, context, hidden, .. } = self.config;
         let tokens = self.weight(module, &[vocabulary, hidden]);
         let parts = self.partition(vocabulary);
         let mut positions = positions.map(|module| self.weight(module, &[context, hidden]));
@@ -108,13 +135,13 @@ impl<'a> Builder<'a> {
     }
 
     /// Completes the decoder by adding its head. A head that is not a language-model head is named `module`.
-    pub fn assemble(&mut self, embedding: Embedding, blocks: Vec<Block>, norm: Norm, module: &str) -> Decoder {
+    pub fn assemble(&mut self, embedding: Embedding, blocks: Vec<DecoderBlock>, norm: Norm, module: &str) -> Decoder {
         let head = self.head(&embedding, module);
         let vocabulary = self.partition(self.config.vocabulary);
         let is_vocabulary_parallel = self.has_language_head() && vocabulary.ranks() > 1;
         let vocabulary = is_vocabulary_parallel.then_some(vocabulary);
         // Every rank computes the full gradient of these parameters, so theirs must not be summed.
-        let norms = blocks.iter().flat_map(Block::norms).chain([&norm]).map(|norm| (norm.weight, norm.bias));
+        let norms = blocks.iter().flat_map(DecoderBlock::norms).chain([&norm]).map(|norm| (norm.weight, norm.bias));
         for (weight, bias) in norms.chain([(head.weight, head.bias)]) {
             for id in bias.into_iter().chain([weight]) {
                 self.specs[id.0].split.has_full_gradient = true;
@@ -174,7 +201,7 @@ impl<'a> Builder<'a> {
             Head::Labels(labels) => labels,
         };
         let trainable = *self.training != Training::Frozen;
-        let init = if self.config.is_classifier() { Init::Stored } else { Init::Zeros };
+        let init = if self.config.is_classifier { Init::Stored } else { Init::Zeros };
         let module = if self.head == Head::Score { "score" } else { module };
         let weight = self.spec(&format!("{module}.weight"), &[outputs, shape[1]], init, trainable);
         // In every family, the head of a sequence classifier such as a reward model has this name, and no bias.
@@ -283,7 +310,7 @@ impl<'a> Builder<'a> {
         let shape = shape.to_vec();
         let forms = vec![StoredForm::Plain];
         let unit = self.block.as_ref().map_or(self.config.layers, |(layer, _)| *layer);
-        let split = Split { experts: None, axis: 0, parts: self.replicate(shape[0]), has_full_gradient: false };
+        let split = ParamSplit { experts: None, axis: 0, parts: self.replicate(shape[0]), has_full_gradient: false };
         self.specs.push(ParamSpec {
             name,
             alias: None,

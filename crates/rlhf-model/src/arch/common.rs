@@ -3,10 +3,11 @@
 use anyhow::{Context, Result, ensure};
 use rlhf_kernels::{Heads, NormKind};
 
-use crate::arch::builder::Builder;
+use crate::arch::builder::{Builder, LayerConfig};
 use crate::arch::config::ModelConfig;
 use crate::layers::{
-    Attention, Block, CoreAttention, Decoder, FeedForward, Mixer, Mlp, Norm, PostOp, Projection, RopeTable, Sublayer,
+    Attention, CoreAttention, Decoder, DecoderBlock, FeedForward, Mixer, Mlp, Norm, PostOp, Projection, RopeTable,
+    Sublayer,
 };
 use crate::params::{AxisPartition, ParamId};
 
@@ -44,7 +45,7 @@ impl<'a> AttentionSpec<'a> {
     }
 
     pub fn build(self, b: &mut Builder) -> Mixer {
-        let &ModelConfig { context, heads, all_heads, .. } = b.config;
+        let LayerConfig { context, heads, all_heads, .. } = b.config;
         let name = |module: &str| format!("self_attn.{module}");
         let query_heads = b.partition(all_heads.query);
         let query = query_heads.times(heads.size);
@@ -156,25 +157,25 @@ impl Builder<'_> {
         &mut self,
         mixer: impl FnOnce(&mut Self) -> Mixer,
         feed_forward: impl FnOnce(&mut Self) -> FeedForward,
-    ) -> Result<Block> {
+    ) -> Result<DecoderBlock> {
         let mixer = self.sublayer(Some("input_layernorm"), mixer, None);
-        Ok(Block { mixer, feed_forward: self.sublayer(Some("post_attention_layernorm"), feed_forward, None) })
+        Ok(DecoderBlock { mixer, feed_forward: self.sublayer(Some("post_attention_layernorm"), feed_forward, None) })
     }
 
     /// A whole decoder whose final norm is named `norm`. `block` builds the block with each index.
     pub fn decoder_with_norm(
         &mut self,
         norm: &str,
-        block: impl Fn(&mut Self, usize) -> Result<Block>,
+        block: impl Fn(&mut Self, usize) -> Result<DecoderBlock>,
     ) -> Result<Decoder> {
-        let family = self.config.family;
-        let embedding = self.embedding(&format!("{}.embed_tokens", family.module), None);
-        let blocks = self.blocks(&format!("{}.layers", family.module), block)?;
-        let norm = self.rms_norm(&format!("{}.{norm}", family.module));
+        let module = self.config.module;
+        let embedding = self.embedding(&format!("{module}.embed_tokens"), None);
+        let blocks = self.blocks(&format!("{module}.layers"), block)?;
+        let norm = self.rms_norm(&format!("{module}.{norm}"));
         Ok(self.assemble(embedding, blocks, norm, "score"))
     }
 
-    pub fn decoder(&mut self, block: impl Fn(&mut Self, usize) -> Result<Block>) -> Result<Decoder> {
+    pub fn decoder(&mut self, block: impl Fn(&mut Self, usize) -> Result<DecoderBlock>) -> Result<Decoder> {
         self.decoder_with_norm("norm", block)
     }
 }

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use rlhf_kernels::{Activation, CacheKind, Heads};
 use serde_json::{Map, Value};
 
-use crate::arch::builder::{Builder, Head, Training};
+use crate::arch::builder::{Builder, Head, LayerConfig, Training};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
 use crate::layers::Decoder;
@@ -22,7 +22,7 @@ pub(crate) struct Family {
     pub language_class_suffix: &'static str,
     /// transformers' defaults for the fields that a config may omit.
     pub defaults: fn() -> Value,
-    pub read: fn(Fields) -> Result<Sizes>,
+    pub read: fn(Fields) -> Result<Hyperparameters>,
     /// Builds the layers. The order in which it creates parameters fixes the order of sums and of LoRA's random
     /// initialization, so it must not change.
     pub build: fn(&ModelConfig, &mut Builder) -> Result<Decoder>,
@@ -36,7 +36,7 @@ pub(crate) struct Family {
 }
 
 /// The hyperparameters that every family has.
-pub(crate) struct Sizes {
+pub(crate) struct Hyperparameters {
     pub vocabulary: usize,
     pub context: usize,
     pub hidden: usize,
@@ -82,7 +82,7 @@ pub struct ModelConfig {
 
 const MAX_LAYERS: usize = 4096;
 
-impl Sizes {
+impl Hyperparameters {
     /// Reads the sizes under Llama's field names, which most families share.
     pub fn read(fields: Fields) -> Result<Self> {
         let hidden = fields.required_size("hidden_size")?;
@@ -117,7 +117,7 @@ impl Family {
             class_prefix,
             language_class_suffix: "ForCausalLM",
             defaults,
-            read: Sizes::read,
+            read: Hyperparameters::read,
             build,
             module: "model",
             renames: &[],
@@ -166,7 +166,7 @@ impl Family {
         text.extend(given_text.0.clone());
         let fields = Fields(&text);
         fields.require_flag("is_causal", true)?;
-        let Sizes { vocabulary, context, hidden, intermediate, layers, heads, activation, epsilon } =
+        let Hyperparameters { vocabulary, context, hidden, intermediate, layers, heads, activation, epsilon } =
             (self.read)(fields)?;
         ensure!(layers <= MAX_LAYERS, "it has {layers} layers, and at most {MAX_LAYERS} are supported");
         let mut tied = given.flag("tie_word_embeddings")?.or(fields.flag("tie_word_embeddings")?).unwrap_or(false);
@@ -264,7 +264,22 @@ impl ModelConfig {
 
     /// Builds the decoder's layers, and returns them with the specs of their parameters. No weights are allocated.
     pub(crate) fn build_decoder(&self, head: Head, training: &Training) -> Result<(Decoder, Vec<ParamSpec>)> {
-        let mut builder = Builder::new(self, head, training);
+        let layer_config = LayerConfig {
+            module: self.family.module,
+            vocabulary: self.vocabulary,
+            context: self.context,
+            hidden: self.hidden,
+            intermediate: self.intermediate,
+            layers: self.layers,
+            heads: self.heads,
+            all_heads: self.all_heads,
+            partition: self.partition,
+            activation: self.activation,
+            epsilon: self.epsilon,
+            tied: self.tied,
+            is_classifier: self.is_classifier(),
+        };
+        let mut builder = Builder::new(layer_config, head, training);
         let decoder = (self.family.build)(self, &mut builder)?;
         Ok((decoder, builder.finish()?))
     }

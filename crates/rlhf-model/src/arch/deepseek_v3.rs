@@ -6,7 +6,7 @@ use rlhf_kernels::{Heads, NormKind, Routing, Scoring};
 use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
-use crate::arch::config::{Family, ModelConfig, Sizes};
+use crate::arch::config::{Family, Hyperparameters, ModelConfig};
 use crate::arch::experts::MoeSpec;
 use crate::arch::fields::Fields;
 use crate::arch::rope;
@@ -35,11 +35,11 @@ fn latent_sizes(fields: Fields) -> Result<LatentSizes> {
     Ok(LatentSizes { heads, latent, plain, rotated, value, is_interleaved: fields.is_on("rope_interleave")? })
 }
 
-fn read(fields: Fields) -> Result<Sizes> {
+fn read(fields: Fields) -> Result<Hyperparameters> {
     let LatentSizes { heads, latent, plain, rotated, .. } = latent_sizes(fields)?;
     let scale = (rope::attention_scale_factor(fields)? / ((plain + rotated) as f64).sqrt()) as f32;
-    let sizes = Sizes::read(Fields(&fields.with([("head_dim", rotated.into())])))?;
-    Ok(Sizes { heads: Heads { scale, ..Heads::new(heads, 1, rotated + latent) }, ..sizes })
+    let sizes = Hyperparameters::read(Fields(&fields.with([("head_dim", rotated.into())])))?;
+    Ok(Hyperparameters { heads: Heads { scale, ..Heads::new(heads, 1, rotated + latent) }, ..sizes })
 }
 
 fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
@@ -87,13 +87,13 @@ fn attention(b: &mut Builder, sizes: LatentSizes, rank: Option<usize>, rope: &Ro
     let heads = b.partition(heads);
     // transformers gives these two norms its default epsilon, whatever the config says.
     let norm = |b: &mut Builder, module, width| Norm { epsilon: 1e-6, ..b.norm(module, NormKind::Rms, width) };
-    let narrowing = |rank| {
+    let query_down = |rank| {
         (b.replicated_linear("self_attn.q_a_proj", hidden, rank, bias), norm(b, "self_attn.q_a_layernorm", rank))
     };
     let query = if rank.is_some() { "self_attn.q_b_proj" } else { "self_attn.q_proj" };
     Mixer::Latent(Box::new(LatentAttention {
         sizes: LatentSizes { heads: heads.local_length(), ..sizes },
-        query_down: rank.map(narrowing),
+        query_down: rank.map(query_down),
         query: b.column_parallel(query, rank.unwrap_or(hidden), &heads.times(plain + rotated), false),
         kv_down: b.replicated_linear("self_attn.kv_a_proj_with_mqa", hidden, latent + rotated, bias),
         latent_norm: norm(b, "self_attn.kv_a_layernorm", latent),

@@ -66,9 +66,9 @@ impl MoeSpec {
         let local_experts = AxisPartition::even(experts, expert_rank);
         let intermediate = b.partition(self.width);
         b.expert_width = Some(self.width);
-        let gate = self.projection(b, Role::Gate, &local_experts, &intermediate);
-        let up = self.projection(b, Role::Up, &local_experts, &intermediate);
-        let down = self.projection(b, Role::Down, &local_experts, &intermediate);
+        let gate = self.projection(b, ExpertProjection::Gate, &local_experts, &intermediate);
+        let up = self.projection(b, ExpertProjection::Up, &local_experts, &intermediate);
+        let down = self.projection(b, ExpertProjection::Down, &local_experts, &intermediate);
         Experts {
             router,
             activation: b.config.activation,
@@ -90,12 +90,13 @@ impl MoeSpec {
     fn projection(
         &self,
         b: &mut Builder,
-        role: Role,
+        role: ExpertProjection,
         local_experts: &AxisPartition,
         intermediate: &AxisPartition,
     ) -> GroupedLinear {
         let hidden = b.config.hidden;
-        let (outputs, inputs) = if role == Role::Down { (hidden, self.width) } else { (self.width, hidden) };
+        let (outputs, inputs) =
+            if role == ExpertProjection::Down { (hidden, self.width) } else { (self.width, hidden) };
         let module = b.full_name(self.module);
         let forms =
             |is_bias| self.storages.iter().map(|storage| storage.form(&module, role, self.count, is_bias)).collect();
@@ -109,7 +110,7 @@ impl MoeSpec {
         }
 
         let experts = local_experts.local_length();
-        if role == Role::Down {
+        if role == ExpertProjection::Down {
             b.split(weight, 1, intermediate);
             let bias = if b.is_leader() { bias } else { None };
             return GroupedLinear { weight, bias, experts };
@@ -124,13 +125,13 @@ impl MoeSpec {
 
 /// One of an expert's three projections.
 #[derive(Clone, Copy, PartialEq)]
-enum Role {
+enum ExpertProjection {
     Gate,
     Up,
     Down,
 }
 
-impl Role {
+impl ExpertProjection {
     fn name(self) -> &'static str {
         match self {
             Self::Gate => "gate_proj",
@@ -142,7 +143,7 @@ impl Role {
 
 impl ExpertStorage {
     /// Where a checkpoint with this layout stores the weight or the bias of one projection.
-    fn form(self, module: &str, role: Role, experts: usize, is_bias: bool) -> StoredForm {
+    fn form(self, module: &str, role: ExpertProjection, experts: usize, is_bias: bool) -> StoredForm {
         let index = role as usize;
         let (names, part) = match self {
             Self::PerExpert(names) => {
@@ -155,7 +156,8 @@ impl ExpertStorage {
             Self::Interleaved => (["experts.gate_up_proj", "experts.down_proj"], StackedPart::EverySecond(index)),
         };
         let [gate_up_name, down_name] = names;
-        let (name, part) = if role == Role::Down { (down_name, StackedPart::All) } else { (gate_up_name, part) };
+        let (name, part) =
+            if role == ExpertProjection::Down { (down_name, StackedPart::All) } else { (gate_up_name, part) };
         let suffix = if is_bias { "_bias" } else { "" };
         let inputs_first = matches!(self, Self::Interleaved) && !is_bias;
         StoredForm::Stacked(Stacked { name: format!("{module}.{name}{suffix}"), experts, part, inputs_first })

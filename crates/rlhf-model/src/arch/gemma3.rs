@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
 use crate::arch::common::{AttentionSpec, QK_NORMS};
-use crate::arch::config::{Family, ModelConfig, Sizes};
+use crate::arch::config::{Family, Hyperparameters, ModelConfig};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
-use crate::layers::{Block, Decoder};
+use crate::layers::{Decoder, DecoderBlock};
 
 pub const FAMILY: Family = Family { read, ..Family::new("gemma3_text", "Gemma3", defaults, build) };
 
@@ -29,13 +29,13 @@ fn defaults() -> Value {
     })
 }
 
-fn read(fields: Fields) -> Result<Sizes> {
+fn read(fields: Fields) -> Result<Hyperparameters> {
     fields.require_value("attn_logit_softcapping", Value::Null)?;
     fields.require_value("final_logit_softcapping", Value::Null)?;
     fields.require_flag("use_bidirectional_attention", false)?;
-    let sizes = Sizes::read(Fields(&fields.with([("hidden_act", Value::Null)])))?;
+    let sizes = Hyperparameters::read(Fields(&fields.with([("hidden_act", Value::Null)])))?;
     let heads = Heads { scale: fields.required_number("query_pre_attn_scalar")?.powf(-0.5) as f32, ..sizes.heads };
-    Ok(Sizes { heads, activation: fields.activation("hidden_activation", "gelu_pytorch_tanh")?, ..sizes })
+    Ok(Hyperparameters { heads, activation: fields.activation("hidden_activation", "gelu_pytorch_tanh")?, ..sizes })
 }
 
 fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
@@ -49,7 +49,7 @@ fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
         let window = windows[layer];
         let rope = ropes.for_layer(window);
         let attention = AttentionSpec { window, norms: QK_NORMS, ..AttentionSpec::read(config, rope)? };
-        Ok(Block {
+        Ok(DecoderBlock {
             mixer: b.sublayer(Some("input_layernorm"), |b| attention.build(b), Some("post_attention_layernorm")),
             feed_forward: b.sublayer(
                 Some("pre_feedforward_layernorm"),

@@ -6,9 +6,9 @@ use rlhf_kernels::{Heads, NormKind};
 use serde_json::json;
 
 use crate::arch::builder::Builder;
-use crate::arch::config::{Family, ModelConfig, Sizes};
+use crate::arch::config::{Family, Hyperparameters, ModelConfig};
 use crate::arch::fields::Fields;
-use crate::layers::{Attention, Block, CoreAttention, Decoder, FeedForward, Mixer, Mlp, PostOp, Sublayer};
+use crate::layers::{Attention, CoreAttention, Decoder, DecoderBlock, FeedForward, Mixer, Mlp, PostOp, Sublayer};
 
 pub const FAMILY: Family = Family {
     language_class_suffix: "LMHeadModel",
@@ -16,7 +16,7 @@ pub const FAMILY: Family = Family {
     ..Family::new("gpt2", "GPT2", || json!({"tie_word_embeddings": true}), build)
 };
 
-fn read(given: Fields) -> Result<Sizes> {
+fn read(given: Fields) -> Result<Hyperparameters> {
     let fields = Fields(&given.with_aliases(&["n_embd", "n_head", "n_layer", "n_positions"]));
     fields.require_flag("add_cross_attention", false)?;
     fields.require_flag("scale_attn_by_inverse_layer_idx", false)?;
@@ -25,7 +25,7 @@ fn read(given: Fields) -> Result<Sizes> {
     let query = fields.required_size("n_head")?;
     let heads = Heads::new(query, query, hidden / query);
     ensure!(heads.size > 0, "the head size {} must be even", heads.size);
-    Ok(Sizes {
+    Ok(Hyperparameters {
         hidden,
         heads,
         epsilon: fields.number("layer_norm_epsilon")?.unwrap_or(1e-5) as f32,
@@ -73,7 +73,7 @@ fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
             }),
             after: PostOp::Scale(1.0),
         };
-        Ok(Block { mixer, feed_forward })
+        Ok(DecoderBlock { mixer, feed_forward })
     })?;
     let norm = norm(b, "transformer.ln_f");
     Ok(b.assemble(embedding, blocks, norm, "classifier"))

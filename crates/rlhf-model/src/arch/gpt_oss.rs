@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
 use crate::arch::common::AttentionSpec;
-use crate::arch::config::{Family, ModelConfig, Sizes};
+use crate::arch::config::{Family, Hyperparameters, ModelConfig};
 use crate::arch::experts::{ExpertStorage, MoeSpec};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
@@ -25,7 +25,7 @@ fn defaults() -> Value {
     })
 }
 
-fn read(fields: Fields) -> Result<Sizes> {
+fn read(fields: Fields) -> Result<Hyperparameters> {
     fields.require_value("swiglu_limit", SWIGLU_LIMIT)?;
     fields.require_value("hidden_act", "silu")?;
     fields.aliased_size("num_experts_per_tok", "experts_per_token")?;
@@ -33,7 +33,7 @@ fn read(fields: Fields) -> Result<Sizes> {
         fields.get("rope_scaling").or(fields.get("rope_parameters")).is_some(),
         "it has no `rope_parameters`, and transformers would make some up; give them"
     );
-    Ok(Sizes { activation: Activation::Clamped(SWIGLU_LIMIT), ..Sizes::read(fields)? })
+    Ok(Hyperparameters { activation: Activation::Clamped(SWIGLU_LIMIT), ..Hyperparameters::read(fields)? })
 }
 
 fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {

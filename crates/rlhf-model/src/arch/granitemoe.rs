@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::arch::builder::Builder;
 use crate::arch::common::AttentionSpec;
-use crate::arch::config::{Family, ModelConfig, Sizes};
+use crate::arch::config::{Family, Hyperparameters, ModelConfig};
 use crate::arch::experts::{ExpertStorage, MoeSpec};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
@@ -16,9 +16,9 @@ use crate::layers::{Decoder, PostOp};
 pub const FAMILY: Family =
     Family { read, ..Family::new("granitemoe", "GraniteMoe", || json!({"num_experts_per_tok": 2}), build) };
 
-fn read(fields: Fields) -> Result<Sizes> {
-    let sizes = Sizes::read(fields)?;
-    Ok(Sizes { heads: Heads { scale: multiplier(fields, "attention_multiplier")?, ..sizes.heads }, ..sizes })
+fn read(fields: Fields) -> Result<Hyperparameters> {
+    let sizes = Hyperparameters::read(fields)?;
+    Ok(Hyperparameters { heads: Heads { scale: multiplier(fields, "attention_multiplier")?, ..sizes.heads }, ..sizes })
 }
 
 fn multiplier(fields: Fields, key: &str) -> Result<f32> {

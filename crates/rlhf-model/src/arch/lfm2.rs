@@ -5,10 +5,10 @@ use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
 use crate::arch::common::AttentionSpec;
-use crate::arch::config::{Family, ModelConfig, Sizes};
+use crate::arch::config::{Family, Hyperparameters, ModelConfig};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
-use crate::layers::{Block, Convolution, Decoder, FeedForward, Mixer, ShortConvolution};
+use crate::layers::{Convolution, Decoder, DecoderBlock, FeedForward, Mixer, ShortConvolution};
 
 pub const FAMILY: Family = Family { read, ..Family::new("lfm2", "Lfm2", defaults, build) };
 
@@ -20,7 +20,7 @@ fn defaults() -> Value {
     })
 }
 
-fn read(fields: Fields) -> Result<Sizes> {
+fn read(fields: Fields) -> Result<Hyperparameters> {
     fields.require_flag("block_use_swiglu", true)?;
     fields.require_flag("use_pos_enc", true)?;
     fields.require_value("hidden_act", "silu")?;
@@ -36,7 +36,7 @@ fn read(fields: Fields) -> Result<Sizes> {
         }
     }
     let epsilon = fields.required_number("norm_eps")?;
-    Sizes::read(Fields(&fields.with([("intermediate_size", width.into()), ("rms_norm_eps", epsilon.into())])))
+    Hyperparameters::read(Fields(&fields.with([("intermediate_size", width.into()), ("rms_norm_eps", epsilon.into())])))
 }
 
 fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
@@ -72,6 +72,6 @@ fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
             |b| if is_convolution[layer] { convolution(b) } else { attention.build(b) },
             None,
         );
-        Ok(Block { mixer, feed_forward: b.sublayer(Some("ffn_norm"), mlp, None) })
+        Ok(DecoderBlock { mixer, feed_forward: b.sublayer(Some("ffn_norm"), mlp, None) })
     })
 }

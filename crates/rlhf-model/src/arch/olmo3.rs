@@ -8,7 +8,7 @@ use crate::arch::builder::Builder;
 use crate::arch::common::{AttentionSpec, QK_NORMS};
 use crate::arch::config::{Family, ModelConfig};
 use crate::arch::rope;
-use crate::layers::{Block, Decoder};
+use crate::layers::{Decoder, DecoderBlock};
 
 pub const FAMILY: Family =
     Family::new("olmo3", "Olmo3", || json!({"rms_norm_eps": 1e-5, "sliding_window": 4096}), build);
@@ -21,7 +21,7 @@ fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
         let rope = ropes.for_layer(window);
         let attention =
             AttentionSpec { window, norms: QK_NORMS, norms_span_heads: true, ..AttentionSpec::read(config, rope)? };
-        Ok(Block {
+        Ok(DecoderBlock {
             mixer: b.sublayer(None, |b| attention.build(b), Some("post_attention_layernorm")),
             feed_forward: b.sublayer(None, |b| b.dense_mlp(false), Some("post_feedforward_layernorm")),
         })

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
 use crate::arch::common::{AttentionSpec, QK_NORMS};
-use crate::arch::config::{Family, ModelConfig, Sizes};
+use crate::arch::config::{Family, Hyperparameters, ModelConfig};
 use crate::arch::experts::{MoeSpec, PER_EXPERT, STACKED};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
@@ -29,9 +29,9 @@ fn defaults() -> Value {
     })
 }
 
-fn read_moe(fields: Fields) -> Result<Sizes> {
+fn read_moe(fields: Fields) -> Result<Hyperparameters> {
     let shared_width = fields.required_size("shared_expert_intermediate_size")?;
-    Sizes::read(Fields(&fields.with([("intermediate_size", shared_width.into())])))
+    Hyperparameters::read(Fields(&fields.with([("intermediate_size", shared_width.into())])))
 }
 
 fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {

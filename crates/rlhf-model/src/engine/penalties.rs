@@ -32,17 +32,17 @@ impl Penalties {
     pub(super) fn sample(
         &self,
         logits: &Tensor,
-        draw: SampleRequest,
+        request: SampleRequest,
         prompt: &[u32],
         response: &[u32],
     ) -> Result<SampledToken> {
-        let raw = to_host(&logits.narrow(0, draw.row, 1)?)?;
-        let temperature = draw.sampling.stats_temperature();
+        let raw = to_host(&logits.narrow(0, request.row, 1)?)?;
+        let temperature = request.sampling.stats_temperature();
         let mut penalized: Vec<f32> = raw.flatten_all()?.to_vec1()?;
         self.apply(&mut penalized, temperature, prompt, response);
         let penalized = Tensor::from_vec(penalized, raw.shape(), &Device::Cpu)?;
         let mut sampled =
-            Cpu.sample(&penalized, &[SampleRequest { row: 0, ..draw }])?.pop().context("no token was sampled")?;
+            Cpu.sample(&penalized, &[SampleRequest { row: 0, ..request }])?.pop().context("no token was sampled")?;
         sampled.stats.log_prob = Cpu.token_stats(&raw, &[sampled.token], temperature)?[0].log_prob;
         Ok(sampled)
     }

@@ -15,7 +15,7 @@ pub struct WindowPages {
     /// The number of pages in this pool.
     pub size: usize,
     /// An entry for each main page.
-    entries: Vec<Entry>,
+    entries: Vec<WindowEntry>,
     free: Vec<u32>,
     /// With prefix caching, the main pages whose window pages are not in use, by the time of their release.
     evictable: BTreeMap<u64, u32>,
@@ -23,7 +23,7 @@ pub struct WindowPages {
 }
 
 #[derive(Clone, Default)]
-struct Entry {
+struct WindowEntry {
     window_page: Option<u32>,
     ref_count: usize,
     released_at: u64,
@@ -31,7 +31,7 @@ struct Entry {
 
 impl WindowPages {
     pub fn new(window: usize, size: usize, main_pages: usize) -> Self {
-        let entries = vec![Entry::default(); main_pages];
+        let entries = vec![WindowEntry::default(); main_pages];
         let free = (0..size as u32).rev().collect();
         Self { window, size, entries, free, evictable: BTreeMap::new(), clock: 0 }
     }

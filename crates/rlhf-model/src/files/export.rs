@@ -16,7 +16,7 @@ use crate::layers::{Adapter, Linear};
 use crate::model::Model;
 use crate::names::{ADAPTER_FILE, ADAPTER_PREFIX, REWARD_FIELDS, TRAINED_ON};
 use crate::params::form::{Stacked, StackedPart, StoredForm};
-use crate::params::{ParamId, Parameter, Params};
+use crate::params::{ParamId, ParamStore, Parameter};
 
 impl Model {
     /// Writes `config.json` and `model.safetensors` into `folder`, with any adapters merged into the weights.
@@ -30,7 +30,7 @@ impl Model {
                 adapters.extend([adapter.a.0, adapter.b.0]);
             }
         }
-        let Params { all, places, ranks, .. } = &self.params;
+        let ParamStore { all, places, ranks, .. } = &self.params;
         let mut entries = Vec::new();
         for (index, Parameter { name, value, .. }) in
             all.iter().enumerate().filter(|(index, _)| !adapters.contains(index))

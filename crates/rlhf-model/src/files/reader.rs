@@ -17,8 +17,8 @@ use serde_json::Value;
 use crate::files::mxfp4::{BLOCK, dequantize};
 use crate::names::{LANGUAGE_HEAD, bare};
 use crate::params::form::{StackedPart, StoredForm};
-use crate::params::place::ContiguousRange;
-use crate::params::{ParamId, ParamLayout, Params};
+use crate::params::layout::ContiguousRange;
+use crate::params::{ParamId, ParamLayout, ParamStore};
 
 pub(crate) struct TensorReader {
     /// The tensors that have not been taken yet, by their [`bare`] names.
@@ -136,7 +136,7 @@ impl TensorReader {
     /// describes another model. `tied` is the embedding, if it is also the head.
     pub fn check_all_used(
         mut self,
-        params: &Params,
+        params: &ParamStore,
         names: impl Iterator<Item = String>,
         tied: Option<ParamId>,
     ) -> Result<()> {

@@ -9,7 +9,7 @@ use crate::arch::builder::Training;
 use crate::files::reader::TensorReader;
 use crate::model::Model;
 use crate::names::{ADAPTER_FILE, ADAPTER_PREFIX};
-use crate::params::{Parameter, Params};
+use crate::params::{ParamStore, Parameter};
 
 /// A copy of a model's trainable weights.
 pub struct WeightSnapshot(Vec<Tensor>);
@@ -57,7 +57,7 @@ impl Model {
         let mut weights = TensorReader::of_files([folder.join(file)])?;
         self.params.invalidate_copies();
         weights.mark_unused(&self.config.unused_prefixes()?);
-        let Params { all, places, .. } = &self.params;
+        let ParamStore { all, places, .. } = &self.params;
         for (index, Parameter { name, value, trainable }) in all.iter().enumerate() {
             let mut load = || {
                 let is_head = self.has_adapters() && !name.contains(".lora_");

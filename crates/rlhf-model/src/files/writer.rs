@@ -15,7 +15,7 @@ use serde_json::json;
 
 use crate::files::reader::StoredTensor;
 use crate::params::ParamLayout;
-use crate::params::place::ContiguousRange;
+use crate::params::layout::ContiguousRange;
 
 /// The values of one parameter, which are written as one tensor or as several consecutive ones.
 pub(crate) struct TensorEntry<'a> {

@@ -5,7 +5,7 @@ use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_kernels::{Activation, Qkv, concatenate};
 
-use crate::layers::attend::{CoreAttention, CoreAttentionSaved};
+use crate::layers::core_attention::{CoreAttention, CoreAttentionSaved};
 use crate::layers::forward::Forward;
 use crate::layers::layout::BackwardContext;
 use crate::layers::linear::Linear;

@@ -10,7 +10,7 @@
 use anyhow::{Context, Result};
 use candle_core::Tensor;
 
-use crate::layers::attend::CoreAttentionSaved;
+use crate::layers::core_attention::CoreAttentionSaved;
 use crate::layers::experts::PackedDispatch;
 use crate::layers::feed_forward::{FeedForward, FeedForwardSaved};
 use crate::layers::forward::Forward;
@@ -21,7 +21,7 @@ use crate::layers::norm::Norm;
 use crate::layers::runtime::Runtime;
 use crate::params::ParamId;
 
-pub(crate) struct Block {
+pub(crate) struct DecoderBlock {
     pub mixer: Sublayer<Mixer>,
     pub feed_forward: Sublayer<FeedForward>,
 }
@@ -98,7 +98,7 @@ impl<Layer> Sublayer<Layer> {
     }
 }
 
-impl Block {
+impl DecoderBlock {
     /// Runs the part of the forward pass that the backward pass needs, which is all that activation checkpointing
     /// recomputes. [`finish`](Self::finish) runs the rest.
     pub fn forward<F: Forward>(

@@ -3,18 +3,18 @@
 use anyhow::Result;
 use candle_core::Tensor;
 
-use crate::layers::block::{Block, BlockSaved};
+use crate::layers::block::{BlockSaved, DecoderBlock};
 use crate::layers::embedding::Embedding;
 use crate::layers::forward::Forward;
 use crate::layers::linear::Linear;
 use crate::layers::norm::Norm;
 use crate::layers::router::Router;
-use crate::params::{AxisPartition, Params};
+use crate::params::{AxisPartition, ParamStore};
 
 pub(crate) struct Decoder {
     pub embedding: Embedding,
     pub ropes: Vec<RopeTable>,
-    pub blocks: Vec<Block>,
+    pub blocks: Vec<DecoderBlock>,
     pub norm: Norm,
     /// The factor that the head's input is multiplied by.
     pub scale: f32,
@@ -37,7 +37,7 @@ impl Decoder {
     /// block's saved activations.
     pub fn forward<F: Forward>(
         &self,
-        params: &Params,
+        params: &ParamStore,
         pass: &mut F,
         mut visit: impl FnMut(BlockSaved<F::AttentionSaved, F::Dispatch>),
     ) -> Result<[Tensor; 2]> {

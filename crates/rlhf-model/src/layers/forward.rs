@@ -6,7 +6,7 @@ use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_kernels::{Activation, DeltaInput, Qkv, Routes, Stack};
 
-use crate::layers::attend::CoreAttention;
+use crate::layers::core_attention::CoreAttention;
 use crate::layers::embedding::Embedding;
 use crate::layers::expert_parallel::LocalExperts;
 use crate::layers::linear::Linear;

@@ -5,12 +5,12 @@ use candle_core::Tensor;
 use rlhf_kernels::{Indices, Rotation, Scan};
 
 use crate::layers::runtime::Runtime;
-use crate::layers::ulysses::Ulysses;
+use crate::layers::ulysses::UlyssesAttention;
 use crate::params::Gradients;
 
 #[derive(Clone, Copy)]
 pub(crate) struct TokenLayout<'a> {
-    pub ulysses: &'a Ulysses,
+    pub ulysses: &'a UlyssesAttention,
     /// Each of the model's RoPEs, at the tokens' positions.
     pub rotations: &'a [Rotation],
     /// The order of the tokens for recurrent layers, if the model has any.

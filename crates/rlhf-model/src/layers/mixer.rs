@@ -4,9 +4,9 @@ use anyhow::{Result, bail};
 use candle_core::Tensor;
 use rlhf_kernels::CacheKind;
 
-use crate::layers::attend::CoreAttentionSaved;
 use crate::layers::attention::{Attention, AttentionSaved};
 use crate::layers::convolution::{ShortConvolution, ShortConvolutionSaved};
+use crate::layers::core_attention::CoreAttentionSaved;
 use crate::layers::delta_net::{DeltaNet, DeltaNetSaved};
 use crate::layers::forward::Forward;
 use crate::layers::latent::{LatentAttention, LatentSaved};

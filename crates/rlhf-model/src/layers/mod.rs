@@ -4,11 +4,11 @@
 //! pass needs, and `saved_width` estimates their number for each token. In shapes, *output rows* are all the tokens,
 //! except in the last block, where they are only those that predict a response token.
 
-mod attend;
 mod attention;
 mod balance;
 mod block;
 mod convolution;
+mod core_attention;
 mod decoder;
 mod delta_net;
 mod embedding;
@@ -28,10 +28,10 @@ mod router;
 mod runtime;
 mod ulysses;
 
-pub(crate) use self::attend::{CoreAttention, CoreAttentionSaved};
 pub(crate) use self::attention::Attention;
-pub(crate) use self::block::{Block, BlockSaved, PostOp, Sublayer};
+pub(crate) use self::block::{BlockSaved, DecoderBlock, PostOp, Sublayer};
 pub(crate) use self::convolution::{Convolution, ShortConvolution};
+pub(crate) use self::core_attention::{CoreAttention, CoreAttentionSaved};
 pub(crate) use self::decoder::{Decoder, RopeTable};
 pub(crate) use self::delta_net::DeltaNet;
 pub(crate) use self::embedding::Embedding;
@@ -49,4 +49,4 @@ pub(crate) use self::projection::Projection;
 pub(crate) use self::router::Router;
 pub use self::runtime::Flops;
 pub(crate) use self::runtime::Runtime;
-pub(crate) use self::ulysses::Ulysses;
+pub(crate) use self::ulysses::UlyssesAttention;

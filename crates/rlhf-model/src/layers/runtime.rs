@@ -7,11 +7,11 @@ use anyhow::Result;
 use candle_core::{DType, Tensor};
 use rlhf_kernels::{Activation, Kernels, Stack, Weight};
 
-use crate::params::{ParamId, Params};
+use crate::params::{ParamId, ParamStore};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Runtime<'a> {
-    pub params: &'a Params,
+    pub params: &'a ParamStore,
     pub kernels: &'a dyn Kernels,
     pub flops: &'a Flops,
 }

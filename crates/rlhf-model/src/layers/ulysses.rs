@@ -9,10 +9,10 @@ use rlhf_dist::ProcessGroup;
 use rlhf_kernels::{AttentionOutput, Heads, Indices, Kernels, Qkv, Segments};
 
 use crate::layers::runtime::Runtime;
-use crate::params::parts::kv_heads_of;
+use crate::params::partition::kv_heads_of;
 use crate::params::{Gradients, ParamId};
 
-pub(crate) struct Ulysses {
+pub(crate) struct UlyssesAttention {
     /// The segments of the whole packed batch.
     segments: Segments,
     /// This rank's heads.
@@ -31,7 +31,7 @@ pub(crate) struct UlyssesSaved {
     attended: AttentionOutput,
 }
 
-impl Ulysses {
+impl UlyssesAttention {
     /// `all` has the heads of all ranks, and `tokens` is the number of tokens on each rank.
     pub fn new(all: Heads, segments: Segments, group: ProcessGroup, tokens: usize) -> Self {
         let ranks = group.size();

@@ -16,7 +16,7 @@ use rlhf_kernels::Kernels;
 
 use crate::params::balance::Balance;
 use crate::params::shard::Sharding;
-use crate::params::{Hold, ParamId, ParamLayout, Parameter, Params};
+use crate::params::{Hold, ParamId, ParamLayout, ParamStore, Parameter};
 
 /// The backward pass waits when more than this many buckets are being reduced.
 const MAX_IN_FLIGHT: usize = 2;
@@ -53,7 +53,7 @@ impl Gradients {
         Ok(Self { sums, counted, unreduced, ..Self::default() })
     }
 
-    pub(super) fn for_ranks(params: &Params) -> Result<Self> {
+    pub(super) fn for_ranks(params: &ParamStore) -> Result<Self> {
         let count = params.all.len();
         let gradients = Self {
             sums: vec![OnceCell::new(); count],
@@ -73,7 +73,7 @@ impl Gradients {
     }
 
     /// Returns a parameter's accumulated gradient, which is allocated on first use.
-    fn sum(&self, params: &Params, index: usize) -> Result<&Tensor> {
+    fn sum(&self, params: &ParamStore, index: usize) -> Result<&Tensor> {
         if let Some(sum) = self.sums[index].get() {
             return Ok(sum);
         }
@@ -101,7 +101,7 @@ impl Gradients {
     }
 
     /// Allocates a unit's unsharded gradients, if it needs any, before the backward pass enters it.
-    pub(super) fn begin_unit(&self, params: &Params, unit: usize) -> Result<()> {
+    pub(super) fn begin_unit(&self, params: &ParamStore, unit: usize) -> Result<()> {
         let mut unreduced = self.unreduced.borrow_mut();
         for index in trainable(params, params.units[unit].iter().copied()) {
             let ParamLayout { shape, sharding, .. } = &params.places[index];
@@ -113,7 +113,7 @@ impl Gradients {
     }
 
     /// Starts to reduce a unit's gradients, if that is due, after the backward pass has left it.
-    pub(super) fn end_unit(&self, params: &Params, unit: usize) -> Result<()> {
+    pub(super) fn end_unit(&self, params: &ParamStore, unit: usize) -> Result<()> {
         for (expert_parallel, sharding) in [(true, params.ranks.expert_sharding), (false, params.ranks.dense_sharding)]
         {
             let every_micro_batch = sharding.is_sharded(Sharded::Gradients) && params.hold == Hold::Nothing;
@@ -128,7 +128,7 @@ impl Gradients {
     }
 
     /// Starts a reduce-scatter of one bucket, or an all-reduce if nothing is sharded.
-    fn start_reduction(&self, params: &Params, members: Vec<usize>, sharding: Sharding) -> Result<()> {
+    fn start_reduction(&self, params: &ParamStore, members: Vec<usize>, sharding: Sharding) -> Result<()> {
         let Sharding { shards, replicas, .. } = sharding;
         let mut columns = Vec::new();
         for &index in &members {
@@ -149,7 +149,7 @@ impl Gradients {
     }
 
     /// Stores the results of the reductions that have finished, and waits until at most `max_pending` remain.
-    fn collect_reductions(&self, params: &Params, max_pending: usize) -> Result<()> {
+    fn collect_reductions(&self, params: &ParamStore, max_pending: usize) -> Result<()> {
         let mut in_flight = self.in_flight.borrow_mut();
         while let Some((members, mut pending)) = in_flight.pop_front() {
             if in_flight.len() < max_pending && !pending.is_done()? {
@@ -173,7 +173,7 @@ impl Gradients {
     }
 
     /// Reduces the unit outside the blocks, and waits for every bucket.
-    pub(super) fn finish(&mut self, params: &Params) -> Result<()> {
+    pub(super) fn finish(&mut self, params: &ParamStore) -> Result<()> {
         self.end_unit(params, params.outer_unit())?;
         self.collect_reductions(params, 0)?;
         for (sum, place) in self.sums.iter().zip(&params.places) {
@@ -192,10 +192,10 @@ impl Gradients {
     }
 }
 
-fn trainable(params: &Params, among: impl Iterator<Item = usize>) -> impl Iterator<Item = usize> {
+fn trainable(params: &ParamStore, among: impl Iterator<Item = usize>) -> impl Iterator<Item = usize> {
     among.filter(|&index| params.all[index].trainable)
 }
 
-fn in_reduce_dtype(params: &Params, gradients: Tensor) -> Result<Tensor> {
+fn in_reduce_dtype(params: &ParamStore, gradients: Tensor) -> Result<Tensor> {
     Ok(if params.ranks.plan.bfloat16_gradients { gradients.to_dtype(DType::BF16)? } else { gradients })
 }

@@ -11,7 +11,7 @@ use rlhf_kernels::{Kernels, Weight, quantize};
 use crate::hardware::Hardware;
 use crate::params::form::StoredForm;
 use crate::params::working::WorkingCopies;
-use crate::params::{Hold, ParamLayout, Parameter, Params, Split};
+use crate::params::{Hold, ParamLayout, ParamSplit, ParamStore, Parameter};
 use crate::ranks::Ranks;
 
 /// The declaration of a parameter, before it has a value.
@@ -21,7 +21,7 @@ pub(crate) struct ParamSpec {
     pub alias: Option<&'static str>,
     /// The full shape, before it is divided among ranks.
     pub shape: Vec<usize>,
-    pub split: Split,
+    pub split: ParamSplit,
     /// The forms that a checkpoint may store it in. Export writes the first.
     pub forms: Vec<StoredForm>,
     pub init: Init,
@@ -45,24 +45,24 @@ pub(crate) enum Init {
 }
 
 /// Where a model's parameters are stored.
-pub(crate) struct Placement {
+pub(crate) struct ParamPlacement {
     pub kernels: Arc<dyn Kernels>,
     pub ranks: Ranks,
     /// Whether the weights are kept in host memory while the model is not in use.
     pub offload: bool,
 }
 
-impl Params {
+impl ParamStore {
     /// Loads or initialises each parameter. `stored` reads this rank's part of one from the checkpoint. A frozen
     /// parameter that `share` also has is shared with it, and not loaded again.
     pub fn new(
         specs: Vec<ParamSpec>,
-        placement: Placement,
+        placement: ParamPlacement,
         share: Option<&Self>,
         rng: &mut impl Rng,
         mut stored: impl FnMut(&ParamSpec, &ParamLayout) -> Result<Option<Tensor>>,
     ) -> Result<Self> {
-        let Placement { kernels, ranks, offload } = &placement;
+        let ParamPlacement { kernels, ranks, offload } = &placement;
         let hardware = Hardware::of(&**kernels);
         let unit_count = specs.iter().map(|spec| spec.unit + 1).max().unwrap_or(0);
         let mut units = vec![Vec::new(); unit_count];
@@ -102,7 +102,7 @@ impl Params {
         places: Vec<ParamLayout>,
         quantized: Vec<Option<Weight>>,
         units: Vec<Vec<usize>>,
-        placement: Placement,
+        placement: ParamPlacement,
     ) -> Self {
         Self {
             working: WorkingCopies::new(all.len(), units.len()).into(),
@@ -128,7 +128,7 @@ impl Params {
         kernels: Arc<dyn Kernels>,
         ranks: Ranks,
     ) -> Self {
-        let placement = Placement { kernels, ranks, offload: false };
+        let placement = ParamPlacement { kernels, ranks, offload: false };
         let replica = Self::from_parts(all, places, self.quantized.clone(), self.units.clone(), placement);
         Self { hold: self.hold, is_replica: true, ..replica }
     }

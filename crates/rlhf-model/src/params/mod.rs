@@ -8,8 +8,8 @@ mod balance;
 pub mod form;
 mod gradients;
 pub mod init;
-pub mod parts;
-pub mod place;
+pub mod layout;
+pub mod partition;
 pub mod shard;
 mod walk;
 mod working;
@@ -23,9 +23,9 @@ use rlhf_kernels::{Kernels, Weight};
 
 pub use self::balance::ExpertLoad;
 pub use self::gradients::Gradients;
-pub(crate) use self::init::{Init, ParamSpec, Placement};
-pub(crate) use self::parts::AxisPartition;
-pub(crate) use self::place::{ParamLayout, Split};
+pub(crate) use self::init::{Init, ParamPlacement, ParamSpec};
+pub(crate) use self::layout::{ParamLayout, ParamSplit};
+pub(crate) use self::partition::AxisPartition;
 pub(crate) use self::walk::Activity;
 pub use self::walk::Hold;
 use self::working::WorkingCopies;
@@ -47,7 +47,7 @@ pub struct Parameter {
     pub trainable: bool,
 }
 
-pub(crate) struct Params {
+pub(crate) struct ParamStore {
     pub all: Vec<Parameter>,
     /// How each parameter is divided among the ranks.
     pub places: Vec<ParamLayout>,
@@ -68,7 +68,7 @@ pub(crate) struct Params {
     working: Mutex<WorkingCopies>,
 }
 
-impl Params {
+impl ParamStore {
     /// Returns the index of the unit outside the blocks, which is also the number of blocks.
     fn outer_unit(&self) -> usize {
         self.units.len() - 1

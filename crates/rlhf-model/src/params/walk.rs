@@ -6,7 +6,7 @@
 use anyhow::Result;
 use rlhf_core::Sharded;
 
-use crate::params::Params;
+use crate::params::ParamStore;
 use crate::params::gradients::Gradients;
 use crate::params::working::UnitGuard;
 use crate::precedence::yield_to_sampler;
@@ -60,7 +60,7 @@ impl Activity {
 /// Runs a dummy micro-batch. It includes the backward pass if it is given gradients to add to.
 pub(crate) type DummyPass<'a> = &'a dyn Fn(Option<&Gradients>) -> Result<()>;
 
-impl Params {
+impl ParamStore {
     /// Runs `work`, and then runs dummy micro-batches until every other rank has finished too.
     pub fn in_lockstep<T>(&self, work: impl FnOnce() -> Result<T>, dummy_pass: DummyPass) -> Result<T> {
         let _held = self.hold_across_micro_batches()?;
@@ -69,7 +69,8 @@ impl Params {
         Ok(result)
     }
 
-    /// Tells the other ranks that a forward pass follows. Call it before each one within [`together`](Self::in_lockstep).
+    /// Tells the other ranks that a forward pass follows. Call it before each one within
+    /// [`in_lockstep`](Self::in_lockstep).
     pub fn announce_pass(&self) -> Result<()> {
         self.sync_activity(Activity::Forward, &|_| Ok(()))?;
         Ok(())

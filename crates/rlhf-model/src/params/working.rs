@@ -15,7 +15,7 @@ use rlhf_kernels::{PendingFetch, Weight};
 
 use crate::hardware::Hardware;
 use crate::params::shard::assemble;
-use crate::params::{ParamId, Params};
+use crate::params::{ParamId, ParamStore};
 
 #[derive(Default)]
 pub(super) struct WorkingCopies {
@@ -45,7 +45,7 @@ impl WorkingCopies {
 
 /// Keeps a unit's weights ready for the kernels until it is dropped.
 pub(crate) struct UnitGuard<'a> {
-    params: &'a Params,
+    params: &'a ParamStore,
     unit: usize,
 }
 
@@ -70,7 +70,7 @@ impl Drop for UnitGuard<'_> {
     }
 }
 
-impl Params {
+impl ParamStore {
     fn working(&self) -> MutexGuard<'_, WorkingCopies> {
         self.working.lock().unwrap_or_else(PoisonError::into_inner)
     }

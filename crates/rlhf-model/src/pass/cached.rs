@@ -45,7 +45,7 @@ pub struct CacheAccess {
 }
 
 /// The transfers between a prefill's tensors and one pool of the cache.
-struct Transfers {
+struct CacheTransfers {
     /// The slots to read.
     read_slots: Indices,
     /// The rows to store, and the slot for each.
@@ -62,10 +62,10 @@ pub(crate) struct PrefillCache<'a> {
     pub fresh_rows: Indices,
     /// The rows of the packed batch that are read from the cache.
     cached_rows: Indices,
-    pages: Transfers,
-    window_pages: Transfers,
+    pages: CacheTransfers,
+    window_pages: CacheTransfers,
     /// The rows here are those of the scan's table of states, whose first rows are the states that it starts from.
-    states: Transfers,
+    states: CacheTransfers,
 }
 
 impl<'a> PrefillCache<'a> {
@@ -107,18 +107,18 @@ impl<'a> PrefillCache<'a> {
         let cache = Self {
             kernels,
             tables,
-            pages: Transfers {
+            pages: CacheTransfers {
                 read_slots: cached_slots.clone().map(|slots| slots.main).collect(),
                 write_rows: written_rows(pack, &access.pages).collect(),
                 write_slots: written_slots(&access.pages),
             },
-            window_pages: Transfers {
+            window_pages: CacheTransfers {
                 // No fresh row attends to a token whose window slot is gone, so any slot can stand in for it.
                 read_slots: cached_slots.map(|slots| slots.window.unwrap_or(0)).collect(),
                 write_rows: written_rows(pack, &access.window_pages).collect(),
                 write_slots: written_slots(&access.window_pages),
             },
-            states: Transfers {
+            states: CacheTransfers {
                 read_slots: initial_states.into_iter().collect(),
                 write_rows: saved_states.context("a state that the cache wants is not computed")?,
                 write_slots: written_slots(&access.states),
@@ -161,7 +161,7 @@ impl<'a> PrefillCache<'a> {
     }
 
     /// Returns the fresh rows merged with the cached rows from `table`, and then stores rows in `table`.
-    fn update_table(&self, table: &Tensor, transfers: &Transfers, fresh: Tensor) -> Result<Tensor> {
+    fn update_table(&self, table: &Tensor, transfers: &CacheTransfers, fresh: Tensor) -> Result<Tensor> {
         let kernels = self.kernels;
         let all = self.expand(fresh)?;
         if self.has_cached_rows() {
@@ -185,7 +185,7 @@ impl<'a> PrefillCache<'a> {
         // `Kernels::gather` would round the float32 states to the compute precision.
         let gather = |table: &Tensor, rows: &Indices| table.index_select(rows.tensor(table.device())?, 0);
         let table = &self.tables[layer][table_index];
-        let Transfers { read_slots, write_rows, write_slots } = &self.states;
+        let CacheTransfers { read_slots, write_rows, write_slots } = &self.states;
         if !read_slots.is_empty() {
             self.kernels.copy(&states.narrow(0, 0, read_slots.len())?, &gather(table, read_slots)?)?;
         }

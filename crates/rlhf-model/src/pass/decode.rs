@@ -358,7 +358,8 @@ impl Forward for DecodeStep<'_> {
         let c = self.buffer((a.dim(0)?, b.dims()[1]))?;
         let starts = dispatch.and_then(|dispatch| dispatch.starts.clone());
         let op = Op::MatmulGroups { c: c.clone(), a: a.clone(), b, bias, starts };
-        // After an all-gather the buffer has room for every rank's pairs, but this rank multiplies only its part of them.
+        // After an all-gather the buffer has room for every rank's pairs, but this rank multiplies only its part of
+        // them.
         let is_gathered = dispatch.is_some_and(|dispatch| dispatch.gathered_weights.is_some());
         let ranks = if is_gathered { self.model.params.ranks.experts.size() } else { 1 };
         self.flops += op.flops() / ranks as u64;

@@ -262,9 +262,9 @@ impl Forward for PackedForward<'_> {
         a: &Tensor,
         b: Stack,
         bias: Option<Tensor>,
-        sorting: Option<&PackedDispatch>,
+        dispatch: Option<&PackedDispatch>,
     ) -> Result<Tensor> {
-        let starts = match sorting {
+        let starts = match dispatch {
             Some(sorted) => sorted.groups.starts.clone(),
             None => ExpertGroups::equal(b.groups, a.dims()[0]),
         };
@@ -275,8 +275,8 @@ impl Forward for PackedForward<'_> {
         Ok(c)
     }
 
-    fn combine(&mut self, x: &Tensor, weights: &Tensor, sorting: Option<&PackedDispatch>) -> Result<Tensor> {
-        let places = match sorting {
+    fn combine(&mut self, x: &Tensor, weights: &Tensor, dispatch: Option<&PackedDispatch>) -> Result<Tensor> {
+        let places = match dispatch {
             Some(sorted) => &sorted.groups.places,
             None => &Indices::from_iter(0..x.dim(0)?),
         };

@@ -9,7 +9,7 @@ use rlhf_kernels::{Heads, Indices, Segment};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::layers::{ResponseRows, Ulysses};
+use crate::layers::{ResponseRows, UlyssesAttention};
 use crate::pass::pack::PackedBatch;
 
 pub(crate) struct PackSlice {
@@ -21,7 +21,7 @@ pub(crate) struct PackSlice {
     pub tokens: Indices,
     /// The position of each local row in its sequence, `[rows]`.
     pub positions: Indices,
-    pub ulysses: Ulysses,
+    pub ulysses: UlyssesAttention,
     /// The local row that predicts each local output, `[local outputs]`. A slice without outputs gets a dummy one,
     /// because no kernel accepts an empty tensor.
     pub predictors: Indices,
@@ -64,7 +64,7 @@ impl PackSlice {
             balanced_outputs: ResponseRows { sequences, rows: predictors.clone() },
             tokens: local_rows_of(&pack.tokens),
             positions: local_rows_of(&pack.positions),
-            ulysses: Ulysses::new(heads, segments.into_iter().collect(), group, length),
+            ulysses: UlyssesAttention::new(heads, segments.into_iter().collect(), group, length),
             predictors: predictors.into_iter().collect(),
             targets,
             output_indices,

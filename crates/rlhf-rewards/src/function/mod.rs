@@ -17,13 +17,13 @@ use rlhf_data::{Episode, Row, Tokenizer};
 use rlhf_host::suggestion;
 use rlhf_settings::{COMPUTE_SCORE, Settings};
 
-use self::pool::{FunctionInfo, WorkerPool};
+use self::pool::{FunctionInfo, RewardWorkerPool};
 pub use self::spec::{locate_function, split_function_spec};
 use crate::arguments::ManagerKeys;
 use crate::outcomes::Outcomes;
 
 pub struct PythonReward {
-    pool: Arc<WorkerPool>,
+    pool: Arc<RewardWorkerPool>,
     /// The function's index among those that the pool imported.
     index: usize,
     info: FunctionInfo,
@@ -46,7 +46,7 @@ pub struct PythonReward {
 impl PythonReward {
     /// Imports every function that the settings name. Their paths must have been through [`locate_function`].
     pub fn start_all(settings: &Settings, workers: usize) -> Result<Vec<Self>> {
-        let (pool, infos) = WorkerPool::start(&settings.reward, workers)?;
+        let (pool, infos) = RewardWorkerPool::start(&settings.reward, workers)?;
         let pool = Arc::new(pool);
         let is_only_function = infos.len() == 1;
         let mut functions = Vec::new();

@@ -46,7 +46,7 @@ impl fmt::Display for FunctionInfo {
     }
 }
 
-pub struct WorkerPool {
+pub struct RewardWorkerPool {
     python: Option<String>,
     /// The first request to each worker, which says what to import.
     setup: Value,
@@ -58,7 +58,7 @@ pub struct WorkerPool {
     calls_that_printed: AtomicUsize,
 }
 
-impl WorkerPool {
+impl RewardWorkerPool {
     /// Starts the first worker immediately, so that a file that cannot be imported is reported before training begins.
     pub fn start(settings: &Reward, workers: usize) -> Result<(Self, Vec<FunctionInfo>)> {
         let function = &settings.function;

@@ -13,7 +13,7 @@ use crate::sampler::Sampler;
 
 const THREAD_STOPPED: &str = "the thread for asynchronous rollouts has stopped";
 
-struct SamplingJob {
+struct RolloutJob {
     request: RolloutRequest,
     /// A snapshot of the trainer's weights.
     weights: Arc<ReplicaWeights>,
@@ -21,7 +21,7 @@ struct SamplingJob {
 
 pub(super) struct SamplingThread {
     /// Dropping this sender ends the thread after its queued jobs.
-    jobs: Option<Sender<SamplingJob>>,
+    jobs: Option<Sender<RolloutJob>>,
     results: Receiver<Result<Rollout>>,
     /// This receives a message each time that the replica has loaded a job's weights.
     weights_loaded: Receiver<()>,
@@ -44,7 +44,7 @@ impl SamplingThread {
         let (result_sender, results) = channel();
         let (loaded_sender, weights_loaded) = channel();
         let run_jobs = move || {
-            for SamplingJob { request, weights } in job_receiver {
+            for RolloutJob { request, weights } in job_receiver {
                 let loaded = replica.set_weights(&weights);
                 drop(weights);
                 if loaded_sender.send(()).is_err() {
@@ -75,7 +75,7 @@ impl SamplingThread {
     pub fn submit(&mut self, request: RolloutRequest, weights: Arc<ReplicaWeights>) -> Result<()> {
         self.submitted_jobs += 1;
         let jobs = self.jobs.as_ref().context(THREAD_STOPPED)?;
-        jobs.send(SamplingJob { request, weights }).ok().context(THREAD_STOPPED)
+        jobs.send(RolloutJob { request, weights }).ok().context(THREAD_STOPPED)
     }
 
     /// Waits for the result of the oldest job that has not been collected. The outer error means that the thread has

@@ -18,8 +18,8 @@ use tokio::net::unix::pipe;
 use tokio::runtime::Runtime;
 
 use super::context::EpisodeContext;
-use super::process::{OutputReader, ProcessGroup};
-use super::workers::{UserCodeError, Worker};
+use super::process::{OutputReader, UnixProcessGroup};
+use super::workers::{TaskWorker, UserCodeError};
 
 pub struct Agent {
     /// The agent's shell command. It is `None` for an agent in Python, which runs in a worker.
@@ -47,7 +47,7 @@ impl Agent {
     pub async fn run_episode(
         &self,
         context: &EpisodeContext,
-        worker: Option<&mut Worker>,
+        worker: Option<&mut TaskWorker>,
         conversation: &mut Conversation,
     ) -> Result<()> {
         let api_key = format!("rlhf-{:032x}", rand::random::<u128>());
@@ -114,7 +114,7 @@ impl Agent {
     }
 
     fn spawn_command(&self, api_key: &str) -> Result<AgentProcess> {
-        let mut group = ProcessGroup::new()?;
+        let mut group = UnixProcessGroup::new()?;
         let mut command = Command::new("/bin/sh");
         command.arg("-c").args(&self.command);
         for name in &self.hidden_variables {
@@ -142,7 +142,7 @@ fn is_caused_by_rejection(error: &Error) -> bool {
 
 /// A running agent command. Dropping it kills the command and its descendants.
 struct AgentProcess {
-    group: Option<ProcessGroup>,
+    group: Option<UnixProcessGroup>,
     child: Child,
 }
 

@@ -28,13 +28,13 @@ const LEADER_SCRIPT: &str = r#"
 "#;
 
 /// A Unix process group. Its members and their descendants are killed when it is dropped, and also when rlhf dies.
-pub struct ProcessGroup {
+pub struct UnixProcessGroup {
     leader: Child,
     /// The id of the process that runs the user's code.
     member: Option<u32>,
 }
 
-impl ProcessGroup {
+impl UnixProcessGroup {
     pub fn new() -> Result<Self> {
         let mut command = Command::new("/bin/sh");
         command.args(["-c", LEADER_SCRIPT]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
@@ -53,7 +53,7 @@ impl ProcessGroup {
     }
 }
 
-impl Drop for ProcessGroup {
+impl Drop for UnixProcessGroup {
     fn drop(&mut self) {
         let group = Pid::from_child(&self.leader);
         // If the member has exited, its id may now belong to another process, so its group is checked first. Killing

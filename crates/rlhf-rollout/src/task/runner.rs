@@ -10,12 +10,12 @@ use rlhf_track::secrets::mask_within;
 use super::agent::Agent;
 use super::context::EpisodeContext;
 use super::tool_loop::ToolLoop;
-use super::workers::WorkerPool;
+use super::workers::TaskWorkerPool;
 
 pub struct EpisodeRunner {
     pub kind: TaskKind,
     /// The Python workers. There are none for an agent that is a shell command.
-    pub workers: Option<WorkerPool>,
+    pub workers: Option<TaskWorkerPool>,
 }
 
 pub enum TaskKind {
@@ -43,7 +43,7 @@ impl EpisodeRunner {
     }
 
     async fn run_once(&self, context: &EpisodeContext) -> Result<FinishedEpisode> {
-        let mut worker = self.workers.as_ref().map(WorkerPool::acquire).transpose()?;
+        let mut worker = self.workers.as_ref().map(TaskWorkerPool::acquire).transpose()?;
         let mut conversation = Conversation::default();
         let (subject, result) = match (&self.kind, worker.as_mut()) {
             (TaskKind::Agent(agent), worker) => ("agent", agent.run_episode(context, worker, &mut conversation).await),

@@ -19,8 +19,8 @@ use super::agent::Agent;
 use super::runner::{EpisodeRunner, TaskKind};
 use super::template_check::check_template;
 use super::tool_loop::ToolLoop;
-use super::workers::WorkerPool;
-use crate::tool_catalog::{Environment, ToolCatalog};
+use super::workers::TaskWorkerPool;
+use crate::tool_catalog::{EnvironmentClass, ToolCatalog};
 
 /// The environment variables that hold rlhf's own credentials.
 const CREDENTIAL_VARIABLES: [&str; 7] = [
@@ -40,7 +40,7 @@ const SCRIPT_EXTENSIONS: [&str; 6] = ["py", "sh", "js", "mjs", "ts", "rb"];
 struct TaskDescription {
     /// The JSON schemas of the tools that belong to no environment.
     tools: Vec<Value>,
-    environments: BTreeMap<String, Environment>,
+    environments: BTreeMap<String, EnvironmentClass>,
     runs_reward_function: bool,
     /// The files that define verl's tool classes.
     files: Vec<PathBuf>,
@@ -163,7 +163,7 @@ fn start_workers(
     settings: &Settings,
     file_names: &str,
     hidden_variables: &[String],
-) -> Result<(WorkerPool, TaskDescription)> {
+) -> Result<(TaskWorkerPool, TaskDescription)> {
     let Settings { tools, environment, agent, rollout, reward, .. } = settings;
     let function = &reward.function;
     // A reward function can run in the environments' workers only if it is the only one that the settings name.
@@ -186,7 +186,7 @@ fn start_workers(
     let python = rollout.python.as_deref().or(function.python.as_deref());
     let import_timeout = Duration::from_secs_f64(function.import_timeout);
     let on_slow = || console::note(format!("Waiting for {file_names} to be imported"));
-    let (workers, description) = WorkerPool::start(python, hidden_variables, &setup, import_timeout, on_slow)?;
+    let (workers, description) = TaskWorkerPool::start(python, hidden_variables, &setup, import_timeout, on_slow)?;
     Ok((workers, serde_json::from_value(description)?))
 }
 

@@ -11,7 +11,7 @@ use rlhf_track::console::masked;
 use serde_json::{Value, json};
 
 use super::context::EpisodeContext;
-use super::workers::Worker;
+use super::workers::TaskWorker;
 use crate::tool_catalog::{ToolCatalog, tool_name};
 
 pub struct ToolLoop {
@@ -25,7 +25,7 @@ impl ToolLoop {
     pub async fn run_episode(
         &self,
         context: &EpisodeContext,
-        worker: &mut Worker,
+        worker: &mut TaskWorker,
         conversation: &mut Conversation,
     ) -> Result<()> {
         let mut messages = self.reset(context, worker).await?;
@@ -58,7 +58,7 @@ impl ToolLoop {
 
     /// Prepares the worker for the episode, and returns the prompt's messages. As in TRL, an environment's first
     /// observation is appended to the last of them.
-    async fn reset(&self, context: &EpisodeContext, worker: &mut Worker) -> Result<Vec<Value>> {
+    async fn reset(&self, context: &EpisodeContext, worker: &mut TaskWorker) -> Result<Vec<Value>> {
         let row = &context.recording.example.row;
         let tool_names: Vec<&str> = row.tool_schemas().unwrap_or_default().iter().map(tool_name).collect();
         let arguments = json!({
@@ -95,7 +95,7 @@ impl ToolLoop {
         calls: &[Result<ToolCall, String>],
         messages: &[Value],
         context: &EpisodeContext,
-        worker: &mut Worker,
+        worker: &mut TaskWorker,
         conversation: &mut Conversation,
     ) -> Result<Vec<Value>> {
         let mut valid_calls = Vec::new();

@@ -15,15 +15,15 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
-use super::process::{OutputReader, ProcessGroup};
+use super::process::{OutputReader, UnixProcessGroup};
 use super::watchdog::EpisodeWatchdog;
 use crate::python::TASK_PROGRAM;
 
 /// This is long enough for a fork even on a heavily loaded node.
 const FORK_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub struct WorkerPool {
-    idle: Mutex<Vec<Worker>>,
+pub struct TaskWorkerPool {
+    idle: Mutex<Vec<TaskWorker>>,
     /// The process that the workers are forked from.
     parent: Mutex<Interpreter>,
     /// Each new worker connects to this socket.
@@ -32,8 +32,8 @@ pub struct WorkerPool {
     _socket_folder: tempfile::TempDir,
 }
 
-pub struct Worker {
-    _group: ProcessGroup,
+pub struct TaskWorker {
+    _group: UnixProcessGroup,
     /// The connection for requests and replies.
     connection: BufReader<UnixStream>,
     output: OutputReader,
@@ -51,7 +51,7 @@ impl fmt::Display for UserCodeError {
 
 impl std::error::Error for UserCodeError {}
 
-impl WorkerPool {
+impl TaskWorkerPool {
     /// Imports the task that `setup` names. Returns the pool, and Python's description of the task.
     pub fn start(
         python: Option<&str>,
@@ -79,7 +79,7 @@ impl WorkerPool {
     }
 
     /// Takes an idle worker, or forks a new one.
-    pub fn acquire(&self) -> Result<Worker> {
+    pub fn acquire(&self) -> Result<TaskWorker> {
         let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
         let worker = match idle {
             Some(worker) => worker,
@@ -91,13 +91,13 @@ impl WorkerPool {
         Ok(worker)
     }
 
-    pub fn release(&self, worker: Worker) {
+    pub fn release(&self, worker: TaskWorker) {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(worker);
     }
 
-    fn fork(&self) -> Result<Worker> {
+    fn fork(&self) -> Result<TaskWorker> {
         let mut parent = self.parent.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut group = ProcessGroup::new()?;
+        let mut group = UnixProcessGroup::new()?;
         parent.send(&json!({"address": self.socket_path, "group": group.id()}));
         let reply = parent.receive(FORK_TIMEOUT)?.context("Python does not answer")?;
         let pid = reply_result(&reply)?.as_u64().context("Python gave no process id")?;
@@ -105,7 +105,7 @@ impl WorkerPool {
         // Python makes both connections before it replies, so accepting them does not block.
         let connection = BufReader::new(self.accept()?);
         let output = OutputReader::spawn(self.accept()?);
-        Ok(Worker { _group: group, connection, output })
+        Ok(TaskWorker { _group: group, connection, output })
     }
 
     fn accept(&self) -> Result<UnixStream> {
@@ -115,7 +115,7 @@ impl WorkerPool {
     }
 }
 
-impl Worker {
+impl TaskWorker {
     /// Calls a method of the Python task object, and returns its result. With a `seed`, Python's and NumPy's random
     /// generators are seeded first.
     pub async fn call(

@@ -29,7 +29,7 @@ pub struct EventMark<'a> {
 #[derive(Serialize)]
 pub struct Chart {
     title: String,
-    lines: Vec<Line>,
+    lines: Vec<ChartLine>,
     /// Each tick's position and label.
     x_ticks: Vec<(String, String)>,
     y_ticks: Vec<(String, String)>,
@@ -39,7 +39,7 @@ pub struct Chart {
 }
 
 #[derive(Serialize)]
-struct Line {
+struct ChartLine {
     label: String,
     colour: usize,
     last: String,
@@ -103,7 +103,7 @@ impl Chart {
         let whole_steps = ticks(0.0, steps).filter(|step| step.fract() == 0.0);
         Some(Self {
             title: title.into(),
-            lines: series.into_iter().zip(&bins).map(|(series, bins)| Line::new(series, bins, &axes)).collect(),
+            lines: series.into_iter().zip(&bins).map(|(series, bins)| ChartLine::new(series, bins, &axes)).collect(),
             x_ticks: whole_steps.map(|step| (axes.x(step), format_number(step))).collect(),
             y_ticks: ticks(axes.low, axes.high).map(|value| (axes.y(value), format_number(value))).collect(),
             target: target.map(|target| (axes.y(target), format_number(target))),
@@ -112,7 +112,7 @@ impl Chart {
     }
 }
 
-impl Line {
+impl ChartLine {
     fn new(series: Series, bins: &[Bin], axes: &Axes) -> Self {
         // The band shows the spread within bins, so it is needed only if some bin has several points.
         let mut band = String::new();

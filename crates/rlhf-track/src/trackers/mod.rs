@@ -40,7 +40,7 @@ pub struct RunInfo {
     pub services: Vec<Service>,
 }
 
-enum Message {
+enum TrackerMessage {
     Step(StepRecord),
     End(RunOutcome),
 }
@@ -49,7 +49,7 @@ pub struct Tracker {
     metrics: StepLog,
     events: StepLog,
     samples: StepLog,
-    sender: Sender<Message>,
+    sender: Sender<TrackerMessage>,
     thread: JoinHandle<()>,
 }
 
@@ -75,7 +75,7 @@ impl Tracker {
         }
         self.metrics.log(record.step, record.metrics.to_json())?;
         // Sending fails only if the thread panicked, and the panic has been printed already.
-        let _ = self.sender.send(Message::Step(record));
+        let _ = self.sender.send(TrackerMessage::Step(record));
         Ok(())
     }
 
@@ -91,7 +91,7 @@ impl Tracker {
 
     /// Tells the sinks how the run ended, and waits for them to finish writing.
     pub fn finish(self, outcome: RunOutcome) {
-        let _ = self.sender.send(Message::End(outcome));
+        let _ = self.sender.send(TrackerMessage::End(outcome));
         let _ = self.thread.join();
     }
 }
@@ -125,7 +125,7 @@ impl Sinks {
     }
 
     /// Replays the steps before `first_step`, then handles messages until the run ends.
-    fn serve(mut self, folder: &Path, first_step: usize, messages: &Receiver<Message>) {
+    fn serve(mut self, folder: &Path, first_step: usize, messages: &Receiver<TrackerMessage>) {
         let earlier = or_warn("reading the earlier steps", StepRecord::read(folder)).into_iter().flatten();
         for record in earlier.take_while(|record| record.step < first_step) {
             self.for_each_sink(|sink| sink.add(&record));
@@ -136,8 +136,8 @@ impl Sinks {
                 messages.recv_timeout(Duration::from_secs(1))
             });
             match message {
-                Ok(Message::Step(record)) => self.for_each_sink(|sink| sink.add(&record)),
-                Ok(Message::End(outcome)) => return self.for_each_sink(|sink| sink.finish(outcome)),
+                Ok(TrackerMessage::Step(record)) => self.for_each_sink(|sink| sink.add(&record)),
+                Ok(TrackerMessage::End(outcome)) => return self.for_each_sink(|sink| sink.finish(outcome)),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }

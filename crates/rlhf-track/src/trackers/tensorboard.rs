@@ -71,7 +71,7 @@ impl Sink for TensorBoard {
                 metadata: Some(Metadata { plugin_data: Some(PluginData { plugin_name: "text".into() }) }),
             });
         }
-        self.write(Event { step: record.step as i64, summary: Some(Summary { values }), ..Event::default() })
+        self.write(Event { step: record.step as i64, summary: Some(EventSummary { values }), ..Event::default() })
     }
 
     fn flush(&mut self) -> Result<()> {
@@ -104,11 +104,11 @@ struct Event {
     #[prost(string, optional, tag = "3")]
     file_version: Option<String>,
     #[prost(message, optional, tag = "5")]
-    summary: Option<Summary>,
+    summary: Option<EventSummary>,
 }
 
 #[derive(Message)]
-struct Summary {
+struct EventSummary {
     #[prost(message, repeated, tag = "1")]
     values: Vec<Value>,
 }

@@ -62,14 +62,14 @@ impl Wandb {
                 .unwrap_or_else(|| folder_name.to_string_lossy().into()),
             start_time: Some(Number { value: now.as_secs() as i64 }),
         };
-        wandb.write(Record { run: Some(run), ..Record::default() })?;
+        wandb.write(WandbRecord { run: Some(run), ..WandbRecord::default() })?;
         wandb.flush()?;
         wandb.is_syncing = upload::to_wandb(&wandb.folder);
         Ok(wandb)
     }
 
     /// Writes a record, split into chunks so that none crosses a block boundary.
-    fn write(&mut self, record: Record) -> Result<()> {
+    fn write(&mut self, record: WandbRecord) -> Result<()> {
         const CRC: Crc<u32> = Crc::<u32>::new(&CRC_32_ISO_HDLC);
         let data = record.encode_to_vec();
         let mut rest = &data[..];
@@ -111,7 +111,7 @@ impl Sink for Wandb {
         row.extend(own.map(|(key, value)| (key.to_owned(), value)));
         let history = Items { step: Some(Number { value: record.step as i64 }), ..items(&row) };
         self.summary.extend(row);
-        self.write(Record { history: Some(history), ..Record::default() })
+        self.write(WandbRecord { history: Some(history), ..WandbRecord::default() })
     }
 
     fn flush(&mut self) -> Result<()> {
@@ -120,14 +120,14 @@ impl Sink for Wandb {
     }
 
     fn finish(&mut self, outcome: RunOutcome) -> Result<()> {
-        self.write(Record { summary: Some(items(&self.summary)), ..Record::default() })?;
+        self.write(WandbRecord { summary: Some(items(&self.summary)), ..WandbRecord::default() })?;
         let code = match outcome {
             RunOutcome::Finished => 0,
             RunOutcome::Failed => 1,
             // W&B's own client uses this exit code for an interrupt.
             RunOutcome::Stopped => 255,
         };
-        self.write(Record { exit: Some(Exit { code, runtime: self.runtime as i32 }), ..Record::default() })?;
+        self.write(WandbRecord { exit: Some(Exit { code, runtime: self.runtime as i32 }), ..WandbRecord::default() })?;
         self.flush()?;
         upload::say_how_to_sync(&self.folder, self.is_syncing);
         Ok(())
@@ -151,7 +151,7 @@ fn run_folder_name(parent: &Path) -> Result<String> {
 
 /// A top-level record of the run file. Exactly one field is set.
 #[derive(Message)]
-struct Record {
+struct WandbRecord {
     #[prost(message, optional, tag = "2")]
     history: Option<Items>,
     #[prost(message, optional, tag = "3")]

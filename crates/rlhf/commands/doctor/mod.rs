@@ -3,6 +3,7 @@
 mod protocol;
 mod speed;
 mod supervisor;
+mod tasks;
 mod transfers;
 mod worker;
 
@@ -18,7 +19,7 @@ use rlhf_kernels::{check, gpu};
 use rlhf_settings::Device;
 use rlhf_track::console::result;
 
-use self::protocol::{Assignment, Line};
+use self::protocol::{OutputLine, WorkerAssignment};
 use rlhf_run::device;
 use rlhf_run::pretrained::Pretrained;
 use rlhf_run::self_check::require_known;
@@ -72,7 +73,7 @@ pub struct Arguments {
     /// Run as this many processes, through the local mpirun
     #[arg(long, value_name = "N")]
     pub ranks: Option<NonZeroU16>,
-    /// Internal: an `Assignment` as JSON, which makes this process a worker
+    /// Internal: an `WorkerAssignment` as JSON, which makes this process a worker
     #[arg(long, hide = true)]
     pub worker: Option<String>,
 }
@@ -115,7 +116,7 @@ pub fn run(arguments: &Arguments, world: World) -> Result<()> {
     let mut faults = 0;
     for (at, assignment) in assignments(&gpus).into_iter().enumerate() {
         let checks_nccl = at == 0 && assignment.gpu.is_some() && ranks.size() == 1;
-        let assignment = Assignment { checks_nccl, runs_timings: arguments.time && at == 0, ..assignment };
+        let assignment = WorkerAssignment { checks_nccl, runs_timings: arguments.time && at == 0, ..assignment };
         faults += run_and_print(ranks, |show| supervisor::supervise(assignment, limit, show))?;
     }
     if ranks.size() > 1 && arguments.selects("nccl") {
@@ -139,8 +140,8 @@ pub fn run(arguments: &Arguments, world: World) -> Result<()> {
 }
 
 /// Returns an assignment for each device in each precision, with the device's default precision first.
-fn assignments(gpus: &[usize]) -> Vec<Assignment> {
-    let of = |gpu, is_bfloat16| Assignment { gpu, is_bfloat16, ..Assignment::default() };
+fn assignments(gpus: &[usize]) -> Vec<WorkerAssignment> {
+    let of = |gpu, is_bfloat16| WorkerAssignment { gpu, is_bfloat16, ..WorkerAssignment::default() };
     match gpus {
         [] => vec![of(None, false), of(None, true)],
         gpus => gpus.iter().flat_map(|&gpu| [of(Some(gpu), true), of(Some(gpu), false)]).collect(),
@@ -149,7 +150,7 @@ fn assignments(gpus: &[usize]) -> Vec<Assignment> {
 
 /// Runs `checks` on every rank. Prints rank 0's lines as they arrive, and then the other ranks' failures. Returns the
 /// total number of failures.
-fn run_and_print(ranks: ProcessGroup, checks: impl FnOnce(&mut dyn FnMut(Line)) -> Result<()>) -> Result<usize> {
+fn run_and_print(ranks: ProcessGroup, checks: impl FnOnce(&mut dyn FnMut(OutputLine)) -> Result<()>) -> Result<usize> {
     let mut own_faults = Vec::new();
     checks(&mut |line| {
         result(&line.text);

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// The work of one worker process: the checks of one device in one precision.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Assignment {
+pub struct WorkerAssignment {
     /// The GPU's ordinal, or `None` for the CPU.
     pub gpu: Option<usize>,
     pub is_bfloat16: bool,
@@ -23,19 +23,19 @@ pub enum WorkerMessage {
     /// A task has started. `number` is its position in the assignment, counted from 1.
     Begin { number: usize, operation: String, label: String },
     /// The task has finished, with these lines to print.
-    End(Vec<Line>),
+    End(Vec<OutputLine>),
     /// The task failed with this error, and the worker is exiting.
     Failed(String),
 }
 
 /// A line of the doctor's output.
 #[derive(Serialize, Deserialize)]
-pub struct Line {
+pub struct OutputLine {
     pub text: String,
     pub is_fault: bool,
 }
 
-impl Line {
+impl OutputLine {
     pub fn note(text: impl Display) -> Self {
         Self { text: text.to_string(), is_fault: false }
     }

@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use rlhf_kernels::check::{self, FallbackKernels, Timing, TimingSink};
 use rlhf_model::{Footprint, Hardware, Head, Model, ModelConfig, ModelOptions, ModelUse, Training};
 
-use super::protocol::Line;
-use super::worker::Worker;
+use super::protocol::OutputLine;
+use super::tasks::DoctorWorker;
 use rlhf_run::device;
 
 /// The size of the KV cache for timing on the CPU.
@@ -39,23 +39,23 @@ struct Roofline {
 
 impl Roofline {
     /// Formats a row of the table: the measured time, the roofline's minimum time, and the achieved rates.
-    fn line(self, name: &str, Timing { seconds, flops, bytes }: Timing, note: &str) -> Line {
+    fn line(self, name: &str, Timing { seconds, flops, bytes }: Timing, note: &str) -> OutputLine {
         let min_seconds = self.bandwidth.map(|rate| (bytes / rate).max(self.flops.map_or(0.0, |peak| flops / peak)));
         let limit = min_seconds.map_or(format!("{:>12}{:>8}", "-", "-"), |min_seconds| {
             format!("{:>12.1}{:>7.0}%", min_seconds * 1e6, 100.0 * min_seconds / seconds)
         });
         let tflops = flops / seconds / 1e12;
         let gb = bytes / seconds / 1e9;
-        Line::note(format!("  {name:<26}{:>12.1}{limit}{tflops:>10.2}{gb:>9.1}{note}", seconds * 1e6))
+        OutputLine::note(format!("  {name:<26}{:>12.1}{limit}{tflops:>10.2}{gb:>9.1}{note}", seconds * 1e6))
     }
 }
 
-struct Timer<'a, 'b> {
-    worker: &'a mut Worker<'b>,
+struct RooflineReporter<'a, 'b> {
+    worker: &'a mut DoctorWorker<'b>,
     roofline: Roofline,
 }
 
-impl TimingSink for Timer<'_, '_> {
+impl TimingSink for RooflineReporter<'_, '_> {
     fn offer(&mut self, operation: &str, variant: &str, measure: &dyn Fn() -> Result<Timing>) -> Result<()> {
         let name = format!("{operation} {variant}");
         let roofline = self.roofline;
@@ -63,7 +63,7 @@ impl TimingSink for Timer<'_, '_> {
     }
 }
 
-pub fn run(worker: &mut Worker, config: &ModelConfig) -> Result<()> {
+pub fn run(worker: &mut DoctorWorker, config: &ModelConfig) -> Result<()> {
     let kernels = worker.kernels.clone();
     let roofline = Roofline {
         flops: device::peak_flops(&*kernels, &Default::default()),
@@ -77,7 +77,7 @@ pub fn run(worker: &mut Worker, config: &ModelConfig) -> Result<()> {
     let default_tokens = if kernels.gpu().is_some() { 8192 } else { 512 };
     let tokens = worker.arguments.tokens.map_or(default_tokens, |tokens| tokens.get() as usize);
     worker.note(format!("\nKernels, in a pass of {tokens} tokens\n{header}"))?;
-    check::time(&*kernels, config.shape(), tokens, &mut Timer { worker, roofline })?;
+    check::time(&*kernels, config.shape(), tokens, &mut RooflineReporter { worker, roofline })?;
 
     if worker.wants("decode") {
         worker.note(format!("\nDecoding steps, as sequences x context\n{header}"))?;
@@ -86,7 +86,7 @@ pub fn run(worker: &mut Worker, config: &ModelConfig) -> Result<()> {
     Ok(())
 }
 
-fn time_decoding(worker: &mut Worker, config: &ModelConfig, roofline: Roofline) -> Result<()> {
+fn time_decoding(worker: &mut DoctorWorker, config: &ModelConfig, roofline: Roofline) -> Result<()> {
     let mut sizes = worker.arguments.decode.clone();
     if sizes.is_empty() && worker.kernels.gpu().is_some() {
         for sequences in [8, 256, 1024] {

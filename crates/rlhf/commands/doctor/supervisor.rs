@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::protocol::{Assignment, Line, WorkerMessage};
+use super::protocol::{OutputLine, WorkerAssignment, WorkerMessage};
 
 /// The task that the worker has started but not finished.
 struct RunningTask {
@@ -19,7 +19,11 @@ struct RunningTask {
 }
 
 /// Runs an assignment, and passes each line to `show` as it arrives. `limit` is the timeout of each task.
-pub fn supervise(mut assignment: Assignment, limit: Option<Duration>, mut show: impl FnMut(Line)) -> Result<()> {
+pub fn supervise(
+    mut assignment: WorkerAssignment,
+    limit: Option<Duration>,
+    mut show: impl FnMut(OutputLine),
+) -> Result<()> {
     loop {
         let (mut worker, messages) = start_worker(&assignment)?;
         let mut running = None;
@@ -45,7 +49,7 @@ pub fn supervise(mut assignment: Assignment, limit: Option<Duration>, mut show: 
         let status = worker.wait()?;
         let Some(RunningTask { operation, label }) = running else {
             if !status.success() {
-                show(Line::verdict(
+                show(OutputLine::verdict(
                     "setup",
                     false,
                     format!("fails ({status}), so this device's other checks were not run"),
@@ -60,13 +64,13 @@ pub fn supervise(mut assignment: Assignment, limit: Option<Duration>, mut show: 
             }
             _ => format!("crashes ({status})"),
         };
-        show(Line::verdict(&label, false, how));
+        show(OutputLine::verdict(&label, false, how));
         assignment.broken.push(operation);
     }
 }
 
 /// Runs the current command line again with `--worker`, and returns the process and a channel of its messages.
-fn start_worker(assignment: &Assignment) -> Result<(Child, Receiver<WorkerMessage>)> {
+fn start_worker(assignment: &WorkerAssignment) -> Result<(Child, Receiver<WorkerMessage>)> {
     let mut command = Command::new(rlhf_process::current_executable()?);
     command.args(std::env::args_os().skip(1)).arg("--worker").arg(serde_json::to_string(assignment)?);
     let mut worker = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start a worker")?;

@@ -5,24 +5,28 @@ use candle_core::{DType, Device, Tensor};
 use rlhf_dist::ProcessGroup;
 use rlhf_kernels::Kernels;
 
-use super::protocol::Line;
+use super::protocol::OutputLine;
 
 /// Copies a tensor to pinned host memory and back. The host copy is read and then overwritten as early as the API
 /// allows, to expose missing synchronization.
-pub fn offloading(kernels: &dyn Kernels) -> Result<Line> {
+pub fn offloading(kernels: &dyn Kernels) -> Result<OutputLine> {
     let want: Vec<f32> = (0..100_003).map(|at| at as f32).collect();
     let offloaded = kernels.offload(&Tensor::new(&want[..], kernels.device())?)?;
     let on_host = offloaded.to_vec1::<f32>()?;
     let returned = kernels.fetch(&offloaded)?;
     kernels.assign(&offloaded, &offloaded.zeros_like()?)?;
     let is_right = on_host == want && returned.to_vec1::<f32>()? == want;
-    Ok(Line::verdict("offloading", is_right, if is_right { "keeps every value" } else { "does not keep every value" }))
+    Ok(OutputLine::verdict(
+        "offloading",
+        is_right,
+        if is_right { "keeps every value" } else { "does not keep every value" },
+    ))
 }
 
 /// Checks that an upload has read its pageable source by the time the call returns. rlhf and candle rely on this, but
 /// CUDA only says that it "might" be so. Each source is overwritten immediately, while the GPU is still busy with
 /// earlier work.
-pub fn pageable_uploads(kernels: &dyn Kernels) -> Result<Line> {
+pub fn pageable_uploads(kernels: &dyn Kernels) -> Result<OutputLine> {
     let busy = Tensor::zeros(1 << 22, DType::F32, kernels.device())?;
     let mut is_right = true;
     for count in [16, 1 << 14, 1 << 22] {
@@ -37,12 +41,12 @@ pub fn pageable_uploads(kernels: &dyn Kernels) -> Result<Line> {
         }
     }
     let how = if is_right { "are read before the call returns" } else { "are read late, so no result can be trusted" };
-    Ok(Line::verdict("pageable_uploads", is_right, how))
+    Ok(OutputLine::verdict("pageable_uploads", is_right, how))
 }
 
 /// Checks each collective. Every rank's input has one block of 1000 values for each rank, and block `b` of rank `r` is
 /// filled with `r + 2 b`.
-pub fn collectives(kernels: &dyn Kernels, world: ProcessGroup) -> Result<Vec<Line>> {
+pub fn collectives(kernels: &dyn Kernels, world: ProcessGroup) -> Result<Vec<OutputLine>> {
     let group = world.connect_nccl(kernels.device())?;
     let rank = group.rank();
     let ranks = group.size();
@@ -53,7 +57,11 @@ pub fn collectives(kernels: &dyn Kernels, world: ProcessGroup) -> Result<Vec<Lin
     let over = if ranks == 1 { "through NCCL, on one rank".into() } else { format!("over {ranks} ranks") };
     let verdict = |name: &str, got: Tensor, want: Vec<f32>| {
         let is_right = got.to_vec1::<f32>()? == want;
-        anyhow::Ok(Line::verdict(name, is_right, format!("is {} {over}", if is_right { "right" } else { "wrong" })))
+        anyhow::Ok(OutputLine::verdict(
+            name,
+            is_right,
+            format!("is {} {over}", if is_right { "right" } else { "wrong" }),
+        ))
     };
     let mut lines = vec![
         verdict("all_reduce", group.all_reduce(&sent)?.wait()?, blocks(&sum, ranks))?,

@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::Result;
 use candle_core::{DType, Tensor};
 
-use super::{Inputs, ModelShape, Sizes};
+use super::{CheckInputs, ModelShape, Sizes};
 use crate::{
     Activation, AdamStep, CacheKind, CacheQkv, DecodeBatch, DecodeRow, Indices, InputToken, Kernels, NormGradients,
     NormKind, NormWeights, Op, PAGE_SIZE, Qkv, Rope, SampleRequest, Sampling, Segment, Segments, TokenGradient,
@@ -54,14 +54,15 @@ struct Timer<'a> {
     kernels: &'a dyn Kernels,
     model: ModelShape,
     tokens: usize,
-    inputs: Inputs,
+    inputs: CheckInputs,
     timings: &'a mut dyn TimingSink,
 }
 
 /// Times the kernels for a micro-batch of `tokens` tokens. The logits have 1/8 as many rows, and a decode step 1/32.
 /// The reference computes the inputs, so that a fast kernel runs only when it is timed.
 pub fn time(kernels: &dyn Kernels, model: ModelShape, tokens: usize, timings: &mut dyn TimingSink) -> Result<()> {
-    let mut timer = Timer { kernels, model, tokens, inputs: Inputs::new(kernels, 0, Sizes::Model(model)), timings };
+    let mut timer =
+        Timer { kernels, model, tokens, inputs: CheckInputs::new(kernels, 0, Sizes::Model(model)), timings };
     timer.gemms()?;
     timer.attention()?;
     timer.row_operations()?;
@@ -170,7 +171,8 @@ impl Timer<'_> {
         let d = self.activations(intermediate)?;
         let silu = Activation::Silu;
         self.measure("activate", "", 0, &[&gate; 3], |k| k.activate(silu, &gate, Some(&up)))?;
-        // Repeating this in place would shrink the gradients into subnormal numbers, which slow a CPU, so they start at zero.
+        // Repeating this in place would shrink the gradients into subnormal numbers, which slow a CPU, so they start at
+        // zero.
         up.zero_set()?;
         d.zero_set()?;
         self.measure("activate_backward", "", 0, &[&gate; 5], |k| k.activate_backward(silu, &d, &gate, Some(&up)))

@@ -13,10 +13,10 @@ use crate::cpu::tile::Matrix;
 
 /// A bfloat16 backend that this CPU supports.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Bf16Backend(Kind);
+pub struct Bf16Backend(InstructionSet);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
+enum InstructionSet {
     #[cfg(target_arch = "x86_64")]
     Amx,
     #[cfg(target_arch = "x86_64")]
@@ -31,11 +31,11 @@ impl Bf16Backend {
         #[cfg(target_arch = "x86_64")]
         if avx512::is_present() {
             if amx::is_usable() {
-                backends.push(Self(Kind::Amx));
+                backends.push(Self(InstructionSet::Amx));
             }
-            backends.push(Self(Kind::Avx512));
+            backends.push(Self(InstructionSet::Avx512));
         }
-        backends.push(Self(Kind::Software));
+        backends.push(Self(InstructionSet::Software));
         backends
     }
 
@@ -43,20 +43,20 @@ impl Bf16Backend {
     pub fn beats_float32(self) -> bool {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Kind::Amx => true,
+            InstructionSet::Amx => true,
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512 => avx512::beats_float32(),
-            Kind::Software => false,
+            InstructionSet::Avx512 => avx512::beats_float32(),
+            InstructionSet::Software => false,
         }
     }
 
     pub fn name(self) -> &'static str {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Kind::Amx => "AMX",
+            InstructionSet::Amx => "AMX",
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512 => "AVX512-BF16",
-            Kind::Software => "software",
+            InstructionSet::Avx512 => "AVX512-BF16",
+            InstructionSet::Software => "software",
         }
     }
 
@@ -65,7 +65,7 @@ impl Bf16Backend {
     pub(super) fn cached_bytes(self) -> usize {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Kind::Amx => 1200 << 10,
+            InstructionSet::Amx => 1200 << 10,
             _ => 600 << 10,
         }
     }
@@ -73,7 +73,7 @@ impl Bf16Backend {
     fn loads_with_strides(self) -> bool {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Kind::Amx => true,
+            InstructionSet::Amx => true,
             _ => false,
         }
     }
@@ -82,7 +82,7 @@ impl Bf16Backend {
     /// rayon while it holds one.
     pub(super) fn start(self) -> Multiplier {
         #[cfg(target_arch = "x86_64")]
-        if self.0 == Kind::Amx {
+        if self.0 == InstructionSet::Amx {
             // SAFETY: `all` returns this backend only if AMX is usable.
             unsafe { amx::configure() };
         }
@@ -93,7 +93,7 @@ impl Bf16Backend {
     #[inline(always)]
     pub(super) fn round(self, values: &[f32; SIDE]) -> Line {
         match self.0 {
-            Kind::Software => software::round(values),
+            InstructionSet::Software => software::round(values),
             #[cfg(target_arch = "x86_64")]
             // SAFETY: `all` returns the other two backends only if the CPU has AVX512-BF16.
             _ => unsafe { avx512::round(values) },
@@ -105,7 +105,7 @@ impl Bf16Backend {
     #[inline(always)]
     pub(super) fn transpose(self, lines: &mut [Line], step: usize) {
         match self.0 {
-            Kind::Software => software::transpose(lines, step),
+            InstructionSet::Software => software::transpose(lines, step),
             #[cfg(target_arch = "x86_64")]
             // SAFETY: `all` returns the other two backends only if the CPU has AVX512-BF16.
             _ => unsafe { avx512::transpose(lines, step) },
@@ -138,7 +138,7 @@ impl Multiplier {
         match self.backend.0 {
             #[cfg(target_arch = "x86_64")]
             // SAFETY: `start` configured this thread's tiles, and the assertion covers the sums.
-            Kind::Amx => unsafe {
+            InstructionSet::Amx => unsafe {
                 let row_bytes = size_of::<Line>();
                 let block_bytes = size_of::<Block>();
                 amx::multiply(
@@ -150,8 +150,8 @@ impl Multiplier {
             },
             #[cfg(target_arch = "x86_64")]
             // SAFETY: `all` returns this backend only if the CPU has AVX512-BF16.
-            Kind::Avx512 => unsafe { avx512::multiply(left, right, sums, prefetcher) },
-            Kind::Software => software::multiply(left, right, sums, prefetcher),
+            InstructionSet::Avx512 => unsafe { avx512::multiply(left, right, sums, prefetcher) },
+            InstructionSet::Software => software::multiply(left, right, sums, prefetcher),
         }
     }
 
@@ -194,7 +194,7 @@ impl Multiplier {
 impl Drop for Multiplier {
     fn drop(&mut self) {
         #[cfg(target_arch = "x86_64")]
-        if self.backend.0 == Kind::Amx {
+        if self.backend.0 == InstructionSet::Amx {
             // SAFETY: `all` returns this backend only if AMX is usable.
             unsafe { amx::release() };
         }

@@ -9,13 +9,13 @@ use rlhf_core::Sharded;
 use rlhf_dist::ProcessGroup;
 use rlhf_kernels::to_host;
 
-use crate::params::parts::AxisPartition;
+use crate::params::partition::AxisPartition;
 use crate::params::shard::{Sharding, assemble};
 use crate::ranks::Ranks;
 
 /// How a layer asks for one of its parameters to be partitioned.
 #[derive(Clone, Debug)]
-pub(crate) struct Split {
+pub(crate) struct ParamSplit {
     /// The expert-parallel partition of the first axis.
     pub experts: Option<AxisPartition>,
     /// The axis that tensor parallelism partitions, and its partition.
@@ -26,7 +26,7 @@ pub(crate) struct Split {
     pub has_full_gradient: bool,
 }
 
-impl Split {
+impl ParamSplit {
     /// Returns the shape of this rank's partition.
     pub fn shape(&self, whole: &[usize]) -> Vec<usize> {
         let mut shape = whole.to_vec();
@@ -47,7 +47,7 @@ pub(crate) struct ParamLayout {
     pub full_shape: Vec<usize>,
     /// The shape of this rank's partition, before it is sharded.
     pub shape: Vec<usize>,
-    pub split: Split,
+    pub split: ParamSplit,
     pub sharding: Sharding,
     tensor: ProcessGroup,
     experts: ProcessGroup,
@@ -61,7 +61,7 @@ pub(crate) struct ContiguousRange {
 }
 
 impl ParamLayout {
-    pub fn new(whole: Vec<usize>, split: Split, ranks: &Ranks) -> Self {
+    pub fn new(whole: Vec<usize>, split: ParamSplit, ranks: &Ranks) -> Self {
         let sharding = if split.experts.is_some() { ranks.expert_sharding } else { ranks.dense_sharding };
         Self {
             shape: split.shape(&whole),
@@ -75,7 +75,7 @@ impl ParamLayout {
 
     /// Returns this rank's part of a full tensor.
     pub fn local_part(&self, what: Sharded, whole: Tensor) -> Result<Tensor> {
-        let Split { experts, axis, parts, .. } = &self.split;
+        let ParamSplit { experts, axis, parts, .. } = &self.split;
         let rows = match experts {
             Some(experts) => experts.take(whole, 0)?,
             None => whole,
@@ -85,7 +85,7 @@ impl ParamLayout {
 
     /// All-gathers the full parameter onto the host, from each rank's part of it.
     pub fn gather(&self, held: &Tensor) -> Result<Tensor> {
-        let Split { experts, axis, parts, .. } = &self.split;
+        let ParamSplit { experts, axis, parts, .. } = &self.split;
         let mut held = to_host(held)?;
         if self.sharding.is_sharded(Sharded::Parameters) {
             held = assemble(self.sharding.shards.all_gather(&held)?, &self.shape)?;
@@ -114,7 +114,7 @@ impl ParamLayout {
 
     /// Maps ranges of the partitioned axis, each with its offset in the partition, to ranges of elements.
     fn element_ranges(&self, what: Sharded, axis_ranges: Vec<(usize, Range<usize>)>) -> Vec<ContiguousRange> {
-        let Split { experts, axis, parts, .. } = &self.split;
+        let ParamSplit { experts, axis, parts, .. } = &self.split;
         let outer: usize = self.shape[..*axis].iter().product();
         let inner: usize = self.shape[axis + 1..].iter().product();
         let first_expert_element =
@@ -166,7 +166,7 @@ impl ParamLayout {
 
     /// Sums the gradient of each replicated range over the tensor-parallel ranks that hold it, in place.
     pub fn all_reduce_replicated(&self, gradient: &Tensor) -> Result<()> {
-        let Split { axis, parts, has_full_gradient, .. } = &self.split;
+        let ParamSplit { axis, parts, has_full_gradient, .. } = &self.split;
         if *has_full_gradient || !parts.has_overlap() {
             return Ok(());
         }
