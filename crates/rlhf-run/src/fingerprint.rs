@@ -16,7 +16,8 @@ impl TrainingJob {
         Ok(Identity { settings, contents: self.content_hashes()?, code: self.code_hashes()? })
     }
 
-    /// Each key names a setting, and appears in the error if its hash changes.
+    /// Hashes the data and the models. Each hash is stored under its setting's key, which the error names if it
+    /// changes.
     fn content_hashes(&self) -> Result<BTreeMap<String, String>> {
         let mut hashes = BTreeMap::new();
         for (key, data) in [("data.train_files", Some(&self.train)), ("data.val_files", self.val.as_ref())] {

@@ -14,12 +14,12 @@ pub const MANIFEST: &str = "run.json";
 pub const MODEL: &str = "model";
 pub const PLUGINS: &str = "plugins.json";
 const LOCK: &str = ".lock";
-/// What a run writes and would write over. A folder that has one of these but no manifest belongs to something else.
+/// The files and folders that a run would overwrite. A folder that has one of them but no `run.json` is not a run's.
 const OUTPUTS: [&str; 10] =
     [CONFIG, METRICS, MODEL, "critic", "adapter", "critic_adapter", EVENTS, SAMPLES, report::FILE, PLUGINS];
 /// The rest of a run's files. These may also be in a folder that holds no run yet.
 const OTHER_FILES: [&str; 5] = [MANIFEST, CHECKPOINTS, LOCK, "tensorboard", "wandb"];
-/// It marks a folder of verl's checkpoints.
+/// The file that marks a folder of verl's checkpoints.
 const VERL_MARKER: &str = "latest_checkpointed_iteration.txt";
 
 /// Returns the folder that the settings name: by `--out`, or as in verl by the project and the experiment.

@@ -14,7 +14,7 @@ use crate::syntax::typed;
 #[derive(Clone, Copy)]
 pub struct Range {
     contains: fn(f64) -> bool,
-    /// Worded to follow "it must be".
+    /// The range in words. It completes the sentence "it must be ...".
     description: &'static str,
 }
 

@@ -30,7 +30,7 @@ impl Guard {
     /// The limits on the next step's updates.
     pub fn limits(&self, Settings { guard, .. }: &Settings) -> UpdateLimits {
         let ramp = ((self.steps_since_rollback + 1) as f64 / guard.rollback_ramp as f64).min(1.0);
-        let rate_factor = match self.rollbacks.len() {
+        let lr_factor = match self.rollbacks.len() {
             0 => 1.0,
             count => ramp * guard.rollback_lr_factor.powi(count as i32),
         };
@@ -38,7 +38,7 @@ impl Guard {
         let kl_floors = (!self.rollbacks.is_empty()).then_some(KlCoefficients { in_loss, in_reward });
         let target_kl = guard.target_kl;
         let max_nonfinite = guard.max_nonfinite;
-        UpdateLimits { rate_factor, target_kl, max_nonfinite, kl_floors, wants_probe: guard.rollback }
+        UpdateLimits { lr_factor, target_kl, max_nonfinite, kl_floors, checks_health: guard.rollback }
     }
 
     pub fn rollbacks(&self) -> usize {
@@ -144,22 +144,22 @@ impl Guard {
 }
 
 fn report_skips(updates: &[UpdateReport], settings: &Settings, step: &mut StepContext) {
-    for &UpdateReport { name, not_finite, past_target, policy_kl, .. } in updates {
+    for &UpdateReport { name, not_finite, skipped_for_kl, policy_kl, .. } in updates {
         if not_finite > 0 {
             let message =
                 format!("{not_finite} of the {name}'s updates were skipped, since the loss or gradient was not finite");
             step.events.raise("not_finite", message);
         }
         if let Some(target) = settings.guard.target_kl
-            && past_target > 0
+            && skipped_for_kl > 0
         {
             let message = format!(
-                "{past_target} of the {name}'s updates were skipped, since its KL from the step's starting policy \
+                "{skipped_for_kl} of the {name}'s updates were skipped, since its KL from the step's starting policy \
                  reached {policy_kl:.4}, past guard.target_kl={target}"
             );
             step.events.raise("target_kl", message);
         }
-        step.metrics.add("guard/skipped_updates", (not_finite + past_target) as f64);
+        step.metrics.add("guard/skipped_updates", (not_finite + skipped_for_kl) as f64);
     }
     step.metrics.set("guard/policy_kl", updates.iter().map(|report| report.policy_kl).fold(0.0, f64::max));
 }

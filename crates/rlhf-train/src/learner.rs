@@ -26,6 +26,7 @@ pub struct LearnerState {
     /// The number of training steps in which the learner was updated. The learning-rate schedule counts these.
     steps_taken: usize,
     optimizer_steps: i32,
+    /// The number of consecutive updates that were skipped because the loss or the gradient was not finite.
     skips_in_a_row: usize,
 }
 
@@ -33,15 +34,15 @@ pub struct LearnerState {
 #[derive(Clone, Copy)]
 pub struct UpdateLimits {
     /// A multiplier on the learning rate.
-    pub rate_factor: f64,
+    pub lr_factor: f64,
     /// The step's remaining updates are skipped once the KL from its starting policy exceeds this.
     pub target_kl: Option<f64>,
-    /// The step's updates stop after this many consecutive ones that were not finite.
+    /// The step stops updating after this many consecutive updates whose loss or gradient was not finite.
     pub max_nonfinite: usize,
     /// After a rollback, a KL controller may raise its coefficient but may not lower it below these.
     pub kl_floors: Option<KlCoefficients>,
     /// Whether to check the policy's health after its update.
-    pub wants_probe: bool,
+    pub checks_health: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -87,7 +88,7 @@ pub struct UpdateReport {
     /// The number of updates that were skipped because the loss or the gradient was not finite.
     pub not_finite: usize,
     /// The number of updates that were skipped because the KL passed its target.
-    pub past_target: usize,
+    pub skipped_for_kl: usize,
     /// The largest KL from the step's starting policy on any mini-batch.
     pub policy_kl: f64,
     /// The KL to the reference policy on each mini-batch that led to an update.
@@ -99,6 +100,7 @@ pub struct Learner {
     pub name: &'static str,
     pub model: Model,
     pub batcher: MicroBatcher,
+    /// The settings of the optimizer, the schedule and the mini-batches.
     learning: Learning,
     optimizer: AdamW,
     peak_flops: Option<f64>,
@@ -120,12 +122,13 @@ impl Learner {
         Self { name, model, batcher, learning, optimizer, peak_flops, total_steps, state: LearnerState::default() }
     }
 
-    /// For each optimizer step of every epoch, the indices of its [sequences](Batch::sequences).
+    /// Returns the mini-batches of all epochs, in order. Each is a list of indices into [`Batch::sequences`].
     pub fn mini_batches(&self, batch: &Batch, key: StreamKey) -> Vec<Vec<usize>> {
         self.mini_batches_in_units(batch, 1, key)
     }
 
-    /// Like [`mini_batches`](Self::mini_batches), but every `unit_size` consecutive episodes stay together.
+    /// Like [`mini_batches`](Self::mini_batches), but each run of `unit_size` consecutive episodes, such as a
+    /// preference pair, stays in one mini-batch.
     pub fn mini_batches_in_units(&self, batch: &Batch, unit_size: usize, key: StreamKey) -> Vec<Vec<usize>> {
         let spans = batch.sequence_ranges();
         let mut rng = stream(key);
@@ -135,7 +138,9 @@ impl Learner {
             if self.learning.shuffle {
                 units.shuffle(&mut rng);
             }
-            let parts = units.chunks(self.learning.mini_batch_size * batch.per_row / unit_size);
+            // `mini_batch_size` counts rows of the data, and each row has `per_row` episodes.
+            let units_per_mini_batch = self.learning.mini_batch_size * batch.per_row / unit_size;
+            let parts = units.chunks(units_per_mini_batch);
             mini_batches.extend(parts.map(|units| units.concat().into_iter().flatten().collect()));
         }
         mini_batches
@@ -153,7 +158,8 @@ impl Learner {
         Aggregator { mode, tokens, sequences, scale_factor }
     }
 
-    /// Calls `backward` on each of this worker's micro-batches, and sums the gradients and totals over all workers.
+    /// Calls `backward` on each of this data-parallel worker's micro-batches, and sums the gradients and totals over
+    /// all workers.
     ///
     /// The gradients are allocated anew for each mini-batch, so that the actor, the critic and the KV cache can use the
     /// same memory in turn.
@@ -184,7 +190,7 @@ impl Learner {
         mut accumulate: impl FnMut(&Self, &[usize]) -> Result<Accumulated>,
     ) -> Result<UpdateReport> {
         let name = self.name;
-        let rate = limits.rate_factor * learning_rate(&self.learning, self.state.steps_taken, self.total_steps);
+        let lr = limits.lr_factor * learning_rate(&self.learning, self.state.steps_taken, self.total_steps);
         let mut report = UpdateReport { name, ..UpdateReport::default() };
         let mut update_metrics = Vec::new();
         let started = Instant::now();
@@ -195,10 +201,11 @@ impl Learner {
             let LossTotals { loss, policy_kl, reference_kl, mut metrics } = totals;
             report.policy_kl = report.policy_kl.max(policy_kl);
             if limits.target_kl.is_some_and(|target| policy_kl > target) {
-                report.past_target = mini_batches.len() - done;
+                report.skipped_for_kl = mini_batches.len() - done;
                 break;
             }
-            let norm = if loss.is_finite() { self.optimizer.update(&mut self.model, &gradients, rate)? } else { loss };
+            // A loss that is not finite stands in for the norm, so that both cases count as a skipped update.
+            let norm = if loss.is_finite() { self.optimizer.update(&mut self.model, &gradients, lr)? } else { loss };
             if norm.is_finite() {
                 self.state.skips_in_a_row = 0;
                 report.reference_kls.push(reference_kl);
@@ -216,7 +223,7 @@ impl Learner {
         }
         self.state.steps_taken += 1;
         step_metrics.extend(Metrics::mean(&update_metrics));
-        step_metrics.set(format!("{name}/lr"), rate);
+        step_metrics.set(format!("{name}/lr"), lr);
         step_metrics.set(format!("{name}/nonfinite_updates"), report.not_finite as f64);
         if let Some(mfu) = self.mfu(started, flops_before)? {
             step_metrics.set(format!("perf/mfu/{name}"), mfu);
@@ -249,7 +256,7 @@ impl Learner {
         mut accumulate: impl FnMut(&Self, &[usize], &Bar) -> Result<Accumulated>,
     ) -> Result<UpdateReport> {
         // The weights change from here on, so signals are deferred until the end of the step.
-        let _hold = interrupt::defer();
+        let _deferred_signals = interrupt::defer();
         let bar = Bar::new("update", mini_batches.iter().map(Vec::len).sum());
         step.enter("update_actor")?;
         let report = self.update(mini_batches, limits, &mut step.metrics, |learner, mini_batch| {
@@ -259,12 +266,12 @@ impl Learner {
         Ok(report)
     }
 
-    /// The model FLOPs utilization of all GPUs since the time `since`, when the model's count stood at `flops`. It is
-    /// `None` on the CPU, or if a GPU's peak rate is unknown.
-    fn mfu(&self, since: Instant, flops: u64) -> Result<Option<f64>> {
+    /// Returns the model FLOPs utilization since the time `since`, averaged over all GPUs. `flops_before` is the
+    /// model's FLOP count at that time. Returns `None` on the CPU, or if a GPU's peak rate is unknown.
+    fn mfu(&self, since: Instant, flops_before: u64) -> Result<Option<f64>> {
         let Some(gpu) = self.model.kernels().gpu() else { return Ok(None) };
         gpu.synchronize()?;
-        let rate = (self.model.flops.useful() - flops) as f64 / since.elapsed().as_secs_f64();
+        let rate = (self.model.flops.useful() - flops_before) as f64 / since.elapsed().as_secs_f64();
         let utilizations: Option<f64> =
             self.world().all_gather_object(self.peak_flops.map(|peak| rate / peak))?.into_iter().sum();
         Ok(utilizations.map(|utilizations| utilizations / self.world().size() as f64))
@@ -329,7 +336,8 @@ impl Learner {
 /// The learning rate at a training step, counted from 0.
 pub fn learning_rate(learning: &Learning, step: usize, total_steps: usize) -> f64 {
     let warmup = learning.lr_warmup_steps.unwrap_or((learning.lr_warmup_ratio * total_steps as f64) as usize);
-    let step = step + usize::from(learning.lr_schedule == Schedule::Cosine && !learning.lr_from_step_zero);
+    let counts_from_one = learning.lr_schedule == Schedule::Cosine && !learning.lr_from_step_zero;
+    let step = step + usize::from(counts_from_one);
     let factor = match learning.lr_schedule {
         _ if step < warmup => step as f64 / warmup as f64,
         Schedule::Constant => 1.0,

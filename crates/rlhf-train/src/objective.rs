@@ -44,17 +44,17 @@ pub struct Evaluation {
     pub others: Vec<(&'static str, f64)>,
 }
 
-/// The facts about a step that the guards judge.
+/// The results of a step, from which the guards decide whether training is still stable.
 pub struct StepHealth {
     /// A report for each learner, in the order in which they were updated.
     pub updates: Vec<UpdateReport>,
     pub kl_coefficients: KlCoefficients,
-    /// The health check of the updated policy, if [`UpdateLimits::wants_probe`] asked for one.
+    /// The health check of the updated policy, if [`UpdateLimits::checks_health`] asked for one.
     pub probe: Option<PolicyProbe>,
 }
 
 impl StepHealth {
-    /// The health of an objective with one learner and no KL term.
+    /// Returns the step's health for an objective that has one learner and no KL term.
     pub fn without_kl(updates: UpdateReport) -> Self {
         Self { updates: vec![updates], kl_coefficients: KlCoefficients { in_loss: 0.0, in_reward: 0.0 }, probe: None }
     }

@@ -125,7 +125,7 @@ pub fn prune(run: &Path, keep: Option<usize>, best: Option<usize>) -> Result<()>
 fn verify(folder: &Path) -> Result<()> {
     let sums = fs::read_to_string(folder.join(SUMS)).with_context(|| format!("cannot read its {SUMS}"))?;
     let listed: Option<Vec<(&str, &str)>> = sums.lines().map(|line| line.split_once("  ")).collect();
-    // The state sorts last, so a list that was cut short lacks it.
+    // `state.json` is listed last, so a truncated list of checksums lacks it.
     let listed = listed.filter(|listed| listed.iter().any(|(_, name)| *name == STATE));
     let listed = listed.with_context(|| format!("its {SUMS} is incomplete"))?;
     let present = atomic::files_below(folder)?;

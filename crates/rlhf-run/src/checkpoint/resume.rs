@@ -1,4 +1,7 @@
-//! Decides where a run starts, from what its folder holds. It never restarts silently, or writes over another run.
+//! Decides from a run's folder whether the run starts from scratch, resumes, or has already finished. It never restarts
+//! a run silently, and never overwrites another run.
+//!
+//! A *branch* is a run that starts from the checkpoint in `checkpoint.resume_from`, which may belong to another run.
 
 use std::path::Path;
 
@@ -20,14 +23,15 @@ pub enum Start {
     Finished,
 }
 
-/// This same run, as an earlier command left it.
+/// What an earlier invocation of the same run left in its folder.
 struct EarlierRun<'a> {
     folder: &'a Path,
     manifest: Manifest,
 }
 
 impl EarlierRun<'_> {
-    /// Returns where the run finished. One whose export was removed counts as unfinished if it can be exported again.
+    /// Returns the position at which the run finished. If its exported model was deleted but its last checkpoint
+    /// remains, the run counts as unfinished, so that the model is exported again.
     fn finished_at(&self) -> Option<Position> {
         let end = self.manifest.finished?;
         let needs_export = !self.folder.join(MODEL).exists() && path(self.folder, end.step).exists();
@@ -36,7 +40,7 @@ impl EarlierRun<'_> {
 }
 
 impl Start {
-    /// `run` is the run's folder, if the settings name one. Nothing is written.
+    /// Decides where the run starts, without writing anything. `run` is the run's folder, if the settings name one.
     pub(crate) fn decide(
         run: Option<&Path>,
         identity: &Identity,
@@ -48,7 +52,8 @@ impl Start {
             None => None,
         };
         let resume_from = settings.checkpoint.resume_from.as_ref().map(std::path::absolute).transpose()?;
-        // A `resume_from` that the run has not followed yet sends it back to that checkpoint.
+        // A new `resume_from` overrides the run's own progress. One that the run has already resumed from does not, so
+        // repeating a command continues from the newest checkpoint.
         let continued =
             earlier.as_ref().filter(|earlier| resume_from.is_none() || earlier.manifest.resumed_from == resume_from);
         let finished_at = continued.and_then(EarlierRun::finished_at);
@@ -87,6 +92,7 @@ impl Start {
         Ok(Self::From(checkpoint.into()))
     }
 
+    /// Fails if the folder `run` holds a different run, or one that may not be resumed.
     pub fn require_same_run(run: &Path, identity: &Identity, settings: &Settings) -> Result<()> {
         earlier_run(run, identity, settings).map(drop)
     }
@@ -119,7 +125,8 @@ impl Start {
     }
 }
 
-/// Returns the run that a folder holds, and fails if that is not this one. An attempt that took no step counts as none.
+/// Returns the run in a folder, and fails if it is a different run or may not be resumed. Returns `None` if the folder
+/// holds no run, or only an attempt that took no step.
 fn earlier_run<'a>(run: &'a Path, identity: &Identity, settings: &Settings) -> Result<Option<EarlierRun<'a>>> {
     folder::require_no_foreign_files(run)?;
     let name = run.display();
@@ -152,10 +159,11 @@ fn earlier_run<'a>(run: &'a Path, identity: &Identity, settings: &Settings) -> R
             run.join(CONFIG).display()
         );
     }
-    let may_change = earlier.has_failed || settings.checkpoint.allow_changed_code;
+    // Code may change after a failure, because the change may be the fix.
+    let code_may_change = earlier.has_failed || settings.checkpoint.allow_changed_code;
     // A file that the user named is reported before a module that it imports.
     let changed = identity.changed_code(&earlier.identity).min_by_key(|code| code.contains("module"));
-    if !may_change && let Some(code) = changed {
+    if !code_may_change && let Some(code) = changed {
         bail!(
             "{name} holds another run: {code} has changed since; choose another --out, or go on with this one by \
              checkpoint.allow_changed_code=true"
@@ -186,13 +194,15 @@ fn last_intact(run: &Path) -> Option<Checkpoint> {
     steps(run).into_iter().rev().find_map(|step| Checkpoint::open(&path(run, step)).ok())
 }
 
-/// Picks the checkpoint for a run that has already followed its `resume_from` once. Its own newest one comes first.
+/// Picks the checkpoint for a run that has resumed from `resume_from` before. The run's own newest checkpoint is
+/// preferred to `resume_from`.
 fn continue_branch(run: &Path, resume_from: &Path, identity: &Identity) -> Result<Checkpoint> {
     match newest(run) {
         Ok(Some(checkpoint)) => return Ok(checkpoint),
         Ok(None) => console::warn(format!("{} has no checkpoint of its own, so it starts again", run.display())),
         Err(error) => {
-            // The user has already named the very checkpoint that the error would offer.
+            // The newest checkpoint is damaged, and the error suggests the last intact one. If `resume_from` already
+            // names that one, a warning is enough.
             let is_named = |intact: Checkpoint| folder::resolved(&intact.path) == folder::resolved(resume_from);
             if !last_intact(run).is_some_and(is_named) {
                 return Err(error);
@@ -203,7 +213,8 @@ fn continue_branch(run: &Path, resume_from: &Path, identity: &Identity) -> Resul
     branch(resume_from, identity)
 }
 
-/// A checkpoint's own step is logged before it is saved, unless a stop came between the two.
+/// Warns if the metrics log lacks steps from before the checkpoint at `step`. That step itself may be missing, because
+/// an interrupted run can save it before logging it.
 fn warn_of_missing_steps(run: &Path, step: usize) -> Result<()> {
     let logged = StepLog::read(&run.join(METRICS))?.filter_map(|line| line.get("step")?.as_u64()).last();
     if logged.unwrap_or(0) + 1 < step as u64 {

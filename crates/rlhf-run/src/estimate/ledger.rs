@@ -36,7 +36,7 @@ impl Rates {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Collective {
+pub(super) enum CollectiveKind {
     AllReduce,
     AllGather,
     ReduceScatter,
@@ -91,7 +91,7 @@ impl Ledger {
     pub(super) fn send(
         &mut self,
         purpose: &'static str,
-        collective: Collective,
+        collective: CollectiveKind,
         group: GroupShape,
         messages: Collectives,
     ) {
@@ -100,12 +100,12 @@ impl Ledger {
         }
         // Each of n ranks sends (n - 1) / n of the tensor. An all-reduce is a reduce-scatter and then an all-gather.
         let ranks = group.size() as f64;
-        let rounds = if collective == Collective::AllReduce { 2.0 } else { 1.0 };
+        let rounds = if collective == CollectiveKind::AllReduce { 2.0 } else { 1.0 };
         let sent = messages.bytes * (ranks - 1.0) / ranks * rounds;
 
         // NCCL's ring leaves each node once. Without a ring, every rank sends to every other.
         let local_ranks = self.layout.ranks_on_one_node(group) as f64;
-        let is_ring = collective != Collective::AllToAll && self.layout.is_gpu();
+        let is_ring = collective != CollectiveKind::AllToAll && self.layout.is_gpu();
         let remote_fraction =
             if is_ring && local_ranks < ranks { 1.0 / local_ranks } else { (ranks - local_ranks) / (ranks - 1.0) };
         let remote = sent * remote_fraction;

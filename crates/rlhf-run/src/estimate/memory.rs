@@ -67,16 +67,16 @@ pub(super) struct SamplingLoad<'a> {
     pub prompts: PromptBatch,
     /// The responses to each prompt.
     pub n: usize,
-    /// Above 0, sampling runs during training, on weights of its own.
+    /// `rollout.lag`. If it is above 0, sampling overlaps training and has its own copy of the weights.
     pub lag: usize,
 }
 
 /// Sizes in bytes that the KV cache could have.
 pub(crate) struct CacheBounds {
     pub one_response: u64,
-    /// The most that adds nothing to the peak of training.
+    /// The largest size that does not raise the peak memory above that of training.
     pub within_training_peak: u64,
-    /// The most that fits.
+    /// The largest size that fits in memory.
     pub largest: u64,
 }
 
@@ -275,7 +275,7 @@ impl MemoryEstimate {
         }
         if lag > 0 {
             self.add_snapshots(&footprint, lag.min(1 << 10) as u64);
-            // Training runs at the same time.
+            // Asynchronous sampling overlaps training, so their memory adds up.
             without_cache += self.transient;
         }
 

@@ -100,7 +100,7 @@ fn check_sequence_parallelism(spec: &RunSpec) -> Result<()> {
 }
 
 struct MicroBatches {
-    /// How many each data-parallel worker runs.
+    /// The number of micro-batches that each data-parallel worker runs.
     count: usize,
     /// The most tokens that one of them puts on a rank.
     tokens: usize,

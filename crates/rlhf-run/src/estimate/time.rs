@@ -1,4 +1,4 @@
-//! Goes through a step as a run would, and enters its work in a [`Ledger`].
+//! Simulates a step, and records its computation and communication in a [`Ledger`].
 //!
 //! It assumes that every response reaches its length limit and is trained on, and that experts are chosen evenly. It
 //! leaves out validation, checkpoints and waiting for rewards.
@@ -11,7 +11,7 @@ use rlhf_model::{
 use rlhf_settings::{Objective, Settings};
 
 use super::batch::SimulatedBatch;
-use super::ledger::Collective::{AllGather, AllReduce, AllToAll, ReduceScatter};
+use super::ledger::CollectiveKind::{AllGather, AllReduce, AllToAll, ReduceScatter};
 use super::ledger::{Computation, Ledger, Rates};
 use crate::layout::Layout;
 use crate::options::{engine_config, micro_batch_limits, model_options};
@@ -35,7 +35,7 @@ pub fn step_time(spec: &RunSpec, batch: &SimulatedBatch, rates: Rates) -> Result
         let learning = role.learning(settings);
         let mini_batches = settings.data.batch_size.div_ceil(learning.mini_batch_size);
         let updates = (mini_batches * learning.epochs) as f64;
-        // One rank's micro-batches for one of so many equal parts of the batch.
+        // Returns one rank's micro-batches for one part, when the batch is split into `parts` equal parts.
         let rows_of_one_in = |parts: usize| {
             let limits = micro_batch_limits(learning, settings, layout.hardware());
             let rows = batch.micro_batches(parts, layout.groups().workers(), limits)?;
@@ -121,8 +121,8 @@ impl ModelOnRank {
         })
     }
 
-    /// Enters FSDP's all-gathers for `repeats` phases. Each gathers the embedding and the head once, and the blocks once
-    /// for each forward or backward pass.
+    /// Records FSDP's all-gathers for `repeats` phases. Each phase gathers the embedding and the head once, and the
+    /// blocks once for each forward or backward pass.
     fn gather_weights(&self, ledger: &mut Ledger, repeats: f64, passes: f64) {
         if self.layout.plan.sharded != Sharded::Parameters {
             return;
@@ -135,7 +135,7 @@ impl ModelOnRank {
         }
     }
 
-    /// Enters the collectives of tensor and expert parallelism within the layers.
+    /// Records the collectives of tensor and expert parallelism within the layers.
     fn send_activations(&self, ledger: &mut Ledger, cost: PassCost, repeats: f64) {
         let groups = self.layout.groups();
         ledger.send("tensor", AllReduce, groups.tensor(), repeated(cost.tensor_all_reduce, repeats));
@@ -143,7 +143,7 @@ impl ModelOnRank {
         ledger.send("experts", AllToAll, groups.experts(), repeated(cost.expert_all_to_all, repeats));
     }
 
-    /// Enters the forward or the backward passes of some micro-batches.
+    /// Records the forward or the backward passes of some micro-batches.
     fn run_passes(&self, ledger: &mut Ledger, phase: &'static str, cost: PassCost, weight_bytes: f64, repeats: f64) {
         ledger.compute(phase, Computation { flops: repeats * cost.flops, weight_bytes, cache_bytes: 0.0 });
         self.send_activations(ledger, cost, repeats);

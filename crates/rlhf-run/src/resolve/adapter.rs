@@ -60,7 +60,7 @@ pub fn raise_lora_learning_rates(draft: &mut DraftSettings) {
     if draft.is_demo {
         return;
     }
-    // Going through the decimal text turns 1e-6 into exactly 1e-5.
+    // Rounding through decimal text makes ten times 1e-6 exactly 1e-5.
     let tenfold = |rate: f64| format!("{:.6e}", 10.0 * rate).parse().unwrap_or(rate);
     if draft.settings.model.lora_rank > 0 && !draft.is_given("actor.lr") {
         let actor = &mut draft.settings.actor.learning;

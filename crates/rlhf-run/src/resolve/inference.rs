@@ -69,7 +69,7 @@ impl Resolver {
         let mut inputs = inputs.clone();
         if let Some(run) = inputs.file.clone().filter(|path| path.is_dir()) {
             let escaped_path = trained_model(&run)?.to_string_lossy().replace("${", "\\${").replace('\'', "\\'");
-            // It goes first, so that a model.path of the user's overrides it.
+            // This override goes first, so that the user's own `model.path` takes precedence.
             inputs.overrides.insert(0, format!("model.path='{escaped_path}'"));
             inputs.file = Some(run.join(folder::CONFIG));
         }

@@ -55,7 +55,7 @@ pub fn read_settings(inputs: &Inputs, registry: &Registry) -> Result<DraftSettin
     Ok(draft)
 }
 
-/// A [`Job`] in the making, whose settings may still change.
+/// A [`Job`] that is still being resolved, so its settings may change.
 struct Resolver {
     draft: DraftSettings,
     registry: Registry,
@@ -70,10 +70,11 @@ struct Resolver {
     kernel_checker: Option<KernelChecker>,
     /// The shortest context length of the models found so far, in tokens.
     context_length: usize,
-    /// It is started before the first data is read, since prompts include its tools' schemas.
+    /// The tools, environment or agent. It is started before any data is read, since prompts include the tools'
+    /// schemas.
     task: Option<Arc<Task>>,
-    /// They are started before the first data is read too, since they decide which columns are kept. An error in
-    /// starting them is held back, because it matters only if some row needs a score.
+    /// The reward functions are also started before any data is read, since they decide which columns are kept. An
+    /// error in starting them is deferred, because it matters only if some row needs a score.
     reward_functions: Option<Result<Vec<PythonReward>>>,
 }
 
@@ -155,7 +156,7 @@ impl Resolver {
         Ok(())
     }
 
-    /// Returns the facts that any command knows. Each one adds its own.
+    /// Returns the facts that all commands share. Each command adds its own.
     fn common_facts(&self, command: Command) -> RunFacts {
         RunFacts {
             command,

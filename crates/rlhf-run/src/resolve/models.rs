@@ -16,7 +16,7 @@ pub fn locate_actor(settings: &mut Settings) -> Result<Pretrained> {
     let name = model.path.as_ref().context("data is named but no model; set model.path to a folder or a hub name")?;
     let mut actor = Pretrained::locate(name)?;
     model.path = Some(actor.name().into());
-    // `Job::require_adapter` refuses one that does not exist.
+    // A missing adapter is allowed here, and refused later by `Job::require_adapter`.
     if let Some(folder) = model.lora_adapter.as_ref().filter(|folder| folder.exists()) {
         actor.adapter = Some(StoredAdapter::open(folder)?);
     }

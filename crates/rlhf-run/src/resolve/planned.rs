@@ -33,7 +33,7 @@ pub struct PlannedRun {
 }
 
 /// What a plan takes from the data and the rewards.
-struct Workload {
+struct PlanInputs {
     data: DataSpec,
     batch: BatchShape,
     reward_model: Option<Arc<ClassifierConfig>>,
@@ -52,7 +52,7 @@ impl PlannedRun {
         let actor = Pretrained::locate_config(name)?;
         let auxiliary = models::locate_needed(&plugins, &mut draft.settings, &actor, Pretrained::locate_config)?;
 
-        let Workload { data, batch, reward_model } = workload(inputs, &draft.settings, actor.config.context)?;
+        let PlanInputs { data, batch, reward_model } = workload(inputs, &draft.settings, actor.config.context)?;
         let ppo = correction::resolve_ppo(&mut draft, &plugins, data, topology.hardware)?;
         let (strategies, layout) = parallel::plan(topology, &mut draft, &registry, &actor.config)?;
         // A plan neither stores its settings nor lists the unused ones, so it needs no facts about which apply.
@@ -125,7 +125,7 @@ fn described_hardware(settings: &Settings) -> Result<Hardware> {
 }
 
 /// Uses the real data if the settings name some that can be read here.
-fn workload(inputs: &Inputs, settings: &Settings, context_length: usize) -> Result<Workload> {
+fn workload(inputs: &Inputs, settings: &Settings, context_length: usize) -> Result<PlanInputs> {
     let responses_per_row = match settings.objective.shape() {
         RowKind::Prompts => settings.rollout.n,
         RowKind::Demonstrations => 1,
@@ -143,17 +143,17 @@ fn workload(inputs: &Inputs, settings: &Settings, context_length: usize) -> Resu
     Ok(workload_at_limits(settings, responses_per_row, context_length))
 }
 
-fn real_workload(inputs: &Inputs) -> Result<Workload> {
+fn real_workload(inputs: &Inputs) -> Result<PlanInputs> {
     // Only the data is wanted, so no GPU is opened.
     let mut inputs = inputs.clone();
     inputs.overrides.push("device=cpu".into());
     let mut run = training(&inputs, World::default())?;
     let batch = first_batch(&run.train, &mut run.order, &run.spec)?;
-    Ok(Workload { data: run.spec.data, batch, reward_model: run.spec.models.reward.clone() })
+    Ok(PlanInputs { data: run.spec.data, batch, reward_model: run.spec.models.reward.clone() })
 }
 
 /// Takes every prompt and response to be as long as the settings allow.
-fn workload_at_limits(settings: &Settings, responses_per_row: usize, context_length: usize) -> Workload {
+fn workload_at_limits(settings: &Settings, responses_per_row: usize, context_length: usize) -> PlanInputs {
     let shape = settings.objective.shape();
     let prompt = settings.data.max_prompt_length;
     let response = settings.data.max_response_length;
@@ -175,7 +175,7 @@ fn workload_at_limits(settings: &Settings, responses_per_row: usize, context_len
             Err(error) => console::warn(format!("the reward model is left out: {error:#}")),
         }
     }
-    Workload { data, batch, reward_model }
+    PlanInputs { data, batch, reward_model }
 }
 
 fn read_reward_config(name: &str) -> Result<ClassifierConfig> {

@@ -21,7 +21,7 @@ pub fn start_objective(draft: &mut DraftSettings, registry: &Registry) -> Result
         objective.command()
     );
     if objective != Objective::Ppo {
-        // These settings are reported as not applying, and must have no effect either.
+        // The `algorithm.*` settings apply only to PPO. They are reset so that they have no effect on other objectives.
         draft.settings.algorithm = Default::default();
     }
     match objective {
@@ -41,7 +41,7 @@ fn start_ppo(draft: &mut DraftSettings, registry: &Registry) -> Result<PpoAlgori
     let switches = draft.settings.algorithm.clone();
     let has_kl_in_loss = draft.settings.has_kl_in_loss();
     if has_kl_in_loss && !switches.kl_in_loss {
-        // The term is there only for the guard, and has no weight until a rollback.
+        // The KL term exists only for the guard, and its coefficient is 0 until a rollback.
         let reason = "there is no KL in the loss until a rollback (algorithm.kl_in_loss)";
         override_slot(draft, "kl_control", "fixed_kl:kl_coef=0", reason)?;
     }

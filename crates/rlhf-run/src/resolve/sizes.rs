@@ -37,8 +37,8 @@ struct Candidate {
     memory: MemoryEstimate,
 }
 
-/// The micro-batch size and `hold` decide the order of floating-point sums, so a resumed run keeps those that it began
-/// with, even on a machine where it would choose others.
+/// Makes a resumed run keep its micro-batch size and its `hold` setting (what FSDP keeps unsharded), even on a machine
+/// where it would choose others. Both affect the order of floating-point sums.
 pub fn keep_stored_sizes(settings: &mut Settings, world: ProcessGroup) -> Result<()> {
     let stored = world.broadcast_from_leader(|| match folder::named(settings) {
         Some(run) => Ok(Manifest::read(&run)?.map(|manifest| manifest.identity)),
@@ -90,7 +90,8 @@ fn choose_up_to(max_tokens: usize, spec: &RunSpec, batch: &SimulatedBatch) -> Re
     if fitting.is_empty() {
         fitting = fitting_with(0.0);
     }
-    // The best of each micro-batch size is found first, so that a resumed run, which keeps its size, chooses the same.
+    // The best choice for each micro-batch size is found first. A resumed run keeps its micro-batch size, and so makes
+    // the same choice.
     let micro_batch = |spec: &RunSpec| spec.settings.actor.learning.max_tokens;
     let mut best_of_each_size = Vec::new();
     for same_size in fitting.chunk_by(|a, b| micro_batch(a) == micro_batch(b)) {
@@ -99,7 +100,7 @@ fn choose_up_to(max_tokens: usize, spec: &RunSpec, batch: &SimulatedBatch) -> Re
     Ok(fastest(&best_of_each_size, batch)?.unwrap_or(&candidates[0].spec).clone())
 }
 
-/// Returns the first of the specs that are predicted to be about as fast as any.
+/// Returns the first spec whose predicted time is close to the shortest.
 fn fastest<'a>(specs: &[&'a RunSpec], batch: &SimulatedBatch) -> Result<Option<&'a RunSpec>> {
     if specs.len() < 2 {
         return Ok(specs.first().copied());
@@ -146,7 +147,7 @@ fn gpu_choices(spec: &RunSpec, largest: usize) -> Vec<Choice> {
     choices
 }
 
-/// Activation checkpointing leaves a run's bits unchanged and a smaller micro-batch does not, so it is tried first.
+/// Activation checkpointing is tried before a smaller micro-batch, because it leaves the results bitwise identical.
 fn cpu_choices(spec: &RunSpec, largest: usize) -> Vec<Choice> {
     let mut choices = Vec::new();
     let mut add_sizes = |hold: Hold, smallest: usize| {

@@ -1,4 +1,4 @@
-//! Resolves a training run.
+//! Resolves a training run: turns the user's settings, the models' configs and the data into a checked [`TrainingJob`].
 
 use std::sync::Arc;
 
@@ -39,7 +39,8 @@ pub fn training(inputs: &Inputs, world: World) -> Result<TrainingJob> {
     let settings = &resolver.draft.settings;
     limits::check_training(settings, &train, val.as_ref())?;
     let uses_groups = plugins.estimator_needs(Needs::GROUPS) || settings.algorithm.filter_groups.enable;
-    let mut order = BatchOrder::new(&train, train.is_offline && uses_groups, settings)?;
+    let has_stored_groups = train.is_offline && uses_groups;
+    let mut order = BatchOrder::new(&train, has_stored_groups, settings)?;
     for function in rewards.functions() {
         function.total_steps = order.steps;
         function.steps_per_epoch = order.steps_per_epoch();
@@ -57,6 +58,7 @@ pub fn training(inputs: &Inputs, world: World) -> Result<TrainingJob> {
     sizes::keep_stored_sizes(&mut resolver.draft.settings, world.group)?;
 
     let has_external_plugins = rewards.plugins().chain(plugins.instances()).any(|(_, plugin)| plugin.is_from_file());
+    // These facts decide which settings apply to the run, and which are reported as unused.
     let facts = RunFacts {
         is_offline: data.is_offline,
         samples: data.needs_sampling(),
@@ -73,10 +75,12 @@ pub fn training(inputs: &Inputs, world: World) -> Result<TrainingJob> {
     };
     let mut job = resolver.finish(&facts);
 
-    // The sizes come last, since choosing them means estimating the memory and time of the otherwise finished spec.
-    let unsized_spec = RunSpec { settings: job.settings.clone(), data, models: models.into(), ppo, layout: job.layout };
-    let batch = first_batch(&train, &mut order, &unsized_spec)?;
-    let spec = sizes::choose_on_ranks(&unsized_spec, &SimulatedBatch::new(&batch, &job.strategies), world.group)?;
+    // The micro-batch and KV cache sizes are chosen last, because the choice depends on estimates of memory and time
+    // for the rest of the spec.
+    let spec_without_sizes =
+        RunSpec { settings: job.settings.clone(), data, models: models.into(), ppo, layout: job.layout };
+    let batch = first_batch(&train, &mut order, &spec_without_sizes)?;
+    let spec = sizes::choose_on_ranks(&spec_without_sizes, &SimulatedBatch::new(&batch, &job.strategies), world.group)?;
     job.settings = spec.settings.clone();
 
     checks::check_ranks_read_same_data(&train, val.as_ref(), world.group)?;
@@ -84,6 +88,7 @@ pub fn training(inputs: &Inputs, world: World) -> Result<TrainingJob> {
 }
 
 impl Resolver {
+    /// On a GPU, compares the kernels that the run's models use with their reference implementations.
     fn check_training_kernels(&mut self, models: &ModelSpecs, data: DataSpec) -> Result<()> {
         let mut others = Vec::new();
         for (role, model) in models.auxiliary.iter() {
@@ -109,9 +114,10 @@ fn data_spec(train: &Dataset, val: Option<&Dataset>) -> DataSpec {
     }
 }
 
-/// Returns the sequences of the first step, from which a step's time is predicted.
+/// Returns the shape of the first step's batch, from which the time of a step is predicted.
 pub(super) fn first_batch(train: &Dataset, order: &mut BatchOrder, spec: &RunSpec) -> Result<BatchShape> {
-    let examples = train.examples(&order.peek(0).1)?;
+    let (_epoch, rows) = order.peek(0);
+    let examples = train.examples(&rows)?;
     let examples = examples.iter().map(|example| &**example);
     Ok(BatchShape::of(examples, spec.settings.rollout.n, spec.settings.data.max_response_length))
 }

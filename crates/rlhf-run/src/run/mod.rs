@@ -34,9 +34,10 @@ struct TrainingLoop<'a> {
     tokenizer: &'a Tokenizer,
     /// The run's folder.
     path: PathBuf,
+    /// The contents of `run.json`.
     manifest: Manifest,
     setup_files: Vec<SetupFile>,
-    /// Only the first rank has one.
+    /// The metrics logger, which only rank 0 has.
     tracker: Option<Tracker>,
     /// The names of the models that the actor and any critic started from.
     base_models: Vec<String>,
@@ -54,9 +55,13 @@ impl TrainingLoop<'_> {
             Ok(()) => result = self.finish(),
             Err(error) => self.save_after_error(error),
         }
-        // Ranks that end together must have no thread that is still communicating.
-        let all_ranks_end = result.as_ref().err().is_none_or(|error| self.world.have_all_failed(&format!("{error:#}")));
-        if self.world.group.size() > 1 && all_ranks_end {
+        // If all ranks exit together, they first wait for their rollout threads, which may still be in a collective. A
+        // rank that fails alone does not wait.
+        let all_ranks_exit = match &result {
+            Ok(()) => true,
+            Err(error) => self.world.have_all_failed(&format!("{error:#}")),
+        };
+        if self.world.group.size() > 1 && all_ranks_exit {
             result = result.and(self.trainer.wait_for_rollouts());
         }
 
@@ -67,7 +72,7 @@ impl TrainingLoop<'_> {
         };
         if matches!(outcome, RunOutcome::Failed) && self.world.group.is_leader() {
             self.manifest.has_failed = true;
-            // An error in writing this would hide the failure itself.
+            // A write error is ignored, so that it does not hide the original failure.
             let _ = self.manifest.write(&self.path);
         }
         if let Some(tracker) = self.tracker.take() {
@@ -78,7 +83,8 @@ impl TrainingLoop<'_> {
         Ok(())
     }
 
-    /// A resumed run may have a step that it took but did not log, so each round first finishes the previous step.
+    /// Runs the remaining steps. Each iteration first validates and logs the previous step, because a checkpoint may
+    /// have been saved before its step was logged.
     fn take_steps(&mut self) -> Result<()> {
         let settings = &self.trainer.spec.settings;
         let first_step = self.state.position.step;
@@ -87,19 +93,19 @@ impl TrainingLoop<'_> {
         let bar = Bar::steps("training", total_steps);
         loop {
             let step = self.state.position.step;
-            let diagnosis = self.trainer.guard.diagnosis(settings);
-            let is_last = step >= total_steps || self.trainer.source.order().is_exhausted() || diagnosis.is_some();
+            let stop_reason = self.trainer.guard.diagnosis(settings);
+            let is_last = step >= total_steps || self.trainer.source.order().is_exhausted() || stop_reason.is_some();
             let seconds_left = (step > first_step && !is_last)
                 .then(|| started.elapsed().as_secs_f64() / (step - first_step) as f64 * (total_steps - step) as f64);
             self.finish_step(is_last, seconds_left).with_context(|| format!("after step {step}"))?;
 
-            if let Some(diagnosis) = diagnosis {
+            if let Some(stop_reason) = stop_reason {
                 if !settings.guard.rollback {
-                    bail!("step {step}: {diagnosis}");
+                    bail!("step {step}: {stop_reason}");
                 }
                 self.export()?;
                 let model = self.path.join(folder::MODEL);
-                bail!("step {step}: {diagnosis}.\nThe last healthy model is in {}", model.display());
+                bail!("step {step}: {stop_reason}.\nThe last healthy model is in {}", model.display());
             }
             if is_last {
                 return Ok(());
@@ -117,17 +123,20 @@ impl TrainingLoop<'_> {
         let (batch, mut metrics) = self.trainer.step(step)?;
         metrics.set("training/global_step", step as f64);
         let pending = Some((metrics, best_and_worst(&batch, self.tokenizer)?));
-        self.state = State::capture(&mut self.trainer, step, &Journal { pending, ..self.state.journal.clone() })?;
+        // The journal holds the metrics and samples until `finish_step` logs them.
+        let journal = Journal { pending, ..self.state.journal.clone() };
+        self.state = State::capture(&mut self.trainer, step, &journal)?;
 
         let dump_dir = &self.trainer.spec.settings.rollout.dump_dir;
-        if let Some(mut dump) = Dump::create(dump_dir, step, false, self.world.group)? {
+        let keeps_existing = false;
+        if let Some(mut dump) = Dump::create(dump_dir, step, keeps_existing, self.world.group)? {
             dump.write(&batch.episodes, self.tokenizer)?;
             dump.finish()?;
         }
         Ok(())
     }
 
-    /// Validates, logs and saves the step that was just taken, as far as each is due.
+    /// Logs the step that was just taken, and runs validation and saves a checkpoint if they are due.
     fn finish_step(&mut self, is_last: bool, seconds_left: Option<f64>) -> Result<()> {
         let settings = &self.trainer.spec.settings;
         let step = self.state.position.step;
@@ -137,7 +146,8 @@ impl TrainingLoop<'_> {
         if let Some(validator) = &self.validator
             && (step == 0 || is_due(step, settings.val.every) || is_last)
         {
-            // Asynchronous rollouts would compete with validation for the KV cache's memory and the task's processes.
+            // Asynchronous rollouts would compete with validation for KV cache memory, and for the processes that run
+            // tools, environments and agents.
             self.trainer.wait_for_rollouts()?;
             let started = Instant::now();
             let validation = validator.evaluate(&mut *self.trainer.objective, &mut self.trainer.rewards, step)?;
@@ -153,6 +163,7 @@ impl TrainingLoop<'_> {
                 journal.last_validation = Some(validation);
             }
         }
+        // The adviser warns of signs that training is going badly.
         journal.adviser.review(&metrics, settings, &mut self.trainer.events);
 
         if settings.trainer.logger.iter().any(|name| name.eq_ignore_ascii_case("console")) {
@@ -191,7 +202,8 @@ fn is_due(step: usize, every: Option<usize>) -> bool {
     every.is_some_and(|every| step.is_multiple_of(every))
 }
 
-/// The starting model has no checkpoint, so step 0 is never the best. It only shows early that the metric exists.
+/// Records `step` in `best` if its validation score is the highest so far. Step 0 has no checkpoint and is never
+/// recorded, but passing it here reports an unknown metric before training starts.
 fn update_best(best: &mut Option<Best>, metric: &str, step: usize, validation: &Metrics) -> Result<()> {
     let score = if metric == "core" { validation.core_score() } else { validation.get(metric) };
     let score = score.with_context(|| {

@@ -1,4 +1,4 @@
-//! One step of any kind of training: a source gives a batch, an objective learns from it, and a guard checks the result.
+//! One training step: a source supplies a batch, an objective learns from it, and a guard checks the result.
 
 mod speed;
 
@@ -22,6 +22,7 @@ pub struct Trainer<'a> {
     /// Validation uses these rewards too.
     pub rewards: Rewards,
     pub objective: Box<dyn Objective + 'a>,
+    /// Limits the updates, and detects or rolls back a step that destabilizes training.
     pub guard: Guard,
     pub events: Events,
 }
@@ -40,6 +41,7 @@ impl Trainer<'_> {
             step.metrics.set("training/replayed_route_tokens", batch.routes.len() as f64);
         }
 
+        // `enter` starts a timed phase. The guard's phase covers both its snapshot and its checks after the update.
         step.enter("guard")?;
         let snapshot = Guard::snapshot(&objective.learners(), settings)?;
         let rollbacks_before = guard.rollbacks();
@@ -48,7 +50,7 @@ impl Trainer<'_> {
         }
         let has_rolled_back = guard.rollbacks() > rollbacks_before;
         if has_rolled_back && let Some(rollouts) = source.async_rollouts() {
-            // They were sampled from weights that have now been undone.
+            // The queued rollouts were sampled from weights that the rollback has undone.
             rollouts.discard();
         }
         step.leave()?;
@@ -67,7 +69,7 @@ impl Trainer<'_> {
         }
     }
 
-    /// Returns each plugin with the name of its slot.
+    /// Returns each plugin with the name of its slot, which is its key under `plugins` in the settings.
     pub fn plugins(&mut self) -> impl Iterator<Item = (&'static str, &mut Instance)> {
         self.rewards.plugins().chain(self.objective.plugins())
     }

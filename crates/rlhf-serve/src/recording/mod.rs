@@ -23,8 +23,8 @@ use crate::generator::FinishReason;
 use crate::reply::Reply;
 use crate::request::PromptInput;
 
-/// How many requests an episode may make beyond `rollout.max_turns`, or in all if that is not set. This stops an agent
-/// that retries forever.
+/// An episode may make this many requests beyond `rollout.max_turns`, or this many in total if that is not set.
+/// Abandoned requests do not count as turns, so this is what stops an agent that retries forever.
 const MAX_EXTRA_REQUESTS: usize = 1024;
 /// Requests that arrive within this time of each other count as concurrent.
 const CONCURRENCY_WINDOW: Duration = Duration::from_millis(250);
@@ -33,7 +33,8 @@ const CONCURRENCY_WINDOW: Duration = Duration::from_millis(250);
 pub struct EpisodeLimits {
     /// The maximum length of the episode's first prompt, in tokens.
     pub max_prompt_length: usize,
-    /// Limits both the tokens of all replies together, and the tokens that follow the first prompt of any sequence.
+    /// The maximum number of tokens in all replies together. It also limits the tokens after each sequence's first
+    /// prompt, which include tool results.
     pub max_response_length: usize,
     /// The maximum length of any sequence, with its prompt.
     pub max_sequence_length: usize,
@@ -47,7 +48,8 @@ pub struct Recording {
     pub key: StreamKey,
     limits: EpisodeLimits,
     state: Mutex<RecordingState>,
-    /// Each of the episode's jobs holds a clone while it is in the engine, so the reference count says if any is.
+    /// Each of the episode's requests holds a clone while the engine works on it, so a reference count of 1 means that
+    /// the engine has none of them.
     jobs_in_engine: Arc<()>,
 }
 
@@ -74,7 +76,8 @@ pub struct PendingTurn {
 /// One training sequence of an episode.
 pub struct RecordedSequence {
     pub prompt: Vec<u32>,
-    /// The tokens after the prompt. Those that are trained on in this sequence come with their sampling record.
+    /// The tokens after the prompt. A token that is trained on in this sequence comes with its log-probability and the
+    /// other statistics from sampling.
     pub tokens: Vec<(u32, Option<SampledToken>)>,
     pub truncated: bool,
 }
@@ -119,6 +122,7 @@ impl Recording {
         let RecordingState { turns, limit_reached, last_request, .. } = &mut *self.state();
         *last_request = Some(Instant::now());
         let mut turn = self.new_turn(turns, input, tokenizer).map_err(|error| ApiError::invalid("messages", error))?;
+        // The client never received the reply to the attempt that it is retrying, so that is not trained on.
         if is_retry && let Some(attempt) = turns.iter_mut().rfind(|earlier| earlier.prompt == turn.prompt) {
             attempt.is_abandoned = true;
         }
@@ -126,7 +130,8 @@ impl Recording {
             Ok(budget) => budget,
             Err(limit) => return Err(ApiError::too_long(limit_reached.get_or_insert(limit))),
         };
-        while turns.iter().any(|earlier| is_same_sample(earlier, &turn)) {
+        // Repeated requests with one prompt get different random streams, and so independent replies.
+        while turns.iter().any(|earlier| uses_same_stream(earlier, &turn)) {
             turn.sample_index += 1;
         }
         let key = self.stream_key(&turn);
@@ -170,7 +175,8 @@ impl Recording {
     }
 
     /// Derives a turn's random stream from its prompt and not from its position, so that the order in which concurrent
-    /// requests arrive does not matter. The first reply to the row's own prompt is the same as without a task.
+    /// requests arrive does not matter. The first reply to the dataset row's prompt uses the episode's own key, so it
+    /// equals the response of a single-turn rollout.
     fn stream_key(&self, turn: &Turn) -> StreamKey {
         let mut key = self.key;
         if turn.sample_index > 0 || turn.prompt != self.example.prompt {
@@ -211,6 +217,7 @@ impl Recording {
     pub fn finish(&self, conversation: &mut Conversation) -> Vec<RecordedSequence> {
         let RecordingState { turns, limit_reached, .. } = &*self.state();
         let mut leaves = leaves(turns);
+        // `is_score_whole` means that the agent's own score replaces the rewards, so they read no text.
         let sorted_count = if conversation.is_score_whole { leaves.len() } else { leaves.len().saturating_sub(1) };
         leaves[..sorted_count].sort_by_key(|&leaf| {
             let turn = &turns[leaf];
@@ -264,8 +271,8 @@ fn longest_prefix(turns: &[Turn], input: &PromptInput) -> Option<usize> {
     candidates.into_iter().find(|&index| turns[index].is_prefix_of(input))
 }
 
-/// Whether `earlier` already uses the random stream that `turn` would get. An abandoned turn gives its stream up.
-fn is_same_sample(earlier: &Turn, turn: &Turn) -> bool {
+/// Whether `earlier` already uses the random stream that `turn` would get. An abandoned turn's stream may be reused.
+fn uses_same_stream(earlier: &Turn, turn: &Turn) -> bool {
     !earlier.is_abandoned && earlier.sample_index == turn.sample_index && earlier.prompt == turn.prompt
 }
 
@@ -277,8 +284,9 @@ fn leaves(turns: &[Turn]) -> Vec<usize> {
 }
 
 impl PendingTurn {
-    /// Holds back a reply that may exhaust the episode's tokens until no more requests are arriving. Only delivered
-    /// replies count against the limit, so all concurrent requests are accepted, however fast the first is answered.
+    /// Delays a reply that may use up the episode's token budget until no request has arrived for `CONCURRENCY_WINDOW`.
+    /// Only delivered replies count against the budget, so the delay lets all concurrent requests be accepted, however
+    /// fast the first one is answered.
     pub async fn wait_for_concurrent_requests(&self, reply_length: usize) {
         let limits = self.recording.limits;
         let sampled_tokens = {

@@ -187,9 +187,9 @@ impl DraftSettings {
         let given = &self.given;
         let unset = |key: &str| !given.contains_key(key);
         let Settings { data, actor, critic, rollout, val, checkpoint, trainer, .. } = &mut self.settings;
-        // A user who sets the steps has chosen the run's length, so no default or stored count of epochs ends it sooner.
-        let lengthens = self.stored.contains("trainer.epochs") && !self.stored.contains("trainer.steps");
-        if (unset("trainer.epochs") || lengthens) && !unset("trainer.steps") && trainer.steps.is_some() {
+        // If the user sets `trainer.steps`, a default or stored `trainer.epochs` must not end the run sooner.
+        let only_epochs_are_stored = self.stored.contains("trainer.epochs") && !self.stored.contains("trainer.steps");
+        if (unset("trainer.epochs") || only_epochs_are_stored) && !unset("trainer.steps") && trainer.steps.is_some() {
             trainer.epochs = None;
         }
         let actor = &mut actor.learning;

@@ -77,7 +77,7 @@ pub(crate) const SCORING_COMMANDS: &[Command] = &[Command::Train, Command::Rollo
 pub(crate) const EVERY_COMMAND: &[Command] =
     &[Command::Train, Command::Rollout, Command::Eval, Command::Serve, Command::Chat];
 
-/// What the model, the data and the hardware add to the settings in deciding which settings apply.
+/// The facts about the model, the data and the hardware that help to decide which settings apply.
 #[derive(Clone, Debug, Default)]
 pub struct RunFacts {
     pub command: Command,

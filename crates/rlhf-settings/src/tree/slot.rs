@@ -17,7 +17,7 @@ pub struct Slot {
     pub kind: Kind,
     about: &'static str,
     usage: Usage,
-    /// There is at most one, except for rewards, shapers and parallelism strategies.
+    /// The plugins in this slot. There is at most one, except for rewards, shapers and parallelism strategies.
     pub specs: Vec<PluginSpec>,
     /// Parameters that were set by keys of their own, in order. They override those in the spec.
     pub params: Vec<Param>,

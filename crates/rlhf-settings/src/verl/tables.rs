@@ -151,7 +151,7 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("trainer.experiment_name", "trainer.experiment"),
 ];
 
-/// Such pairs for the keys under `A.actor.` and `critic.` in verl, and under `actor.` and `critic.` here.
+/// Pairs of a verl key under `A.actor.` or `critic.`, and the setting that it sets under `actor.` or `critic.` here.
 pub const LEARNING: &[(&str, &str)] = &[
     ("optim.lr", "lr"),
     ("optim.betas", "betas"),

@@ -23,8 +23,8 @@ use crate::micro_batcher::policy_stats;
 use crate::objective::{PolicyProbe, k3_divergence};
 
 /// The health check after an update scores at most this many responses.
-const MAX_PROBED: usize = 64;
-/// The metrics of skipped sequences are computed for this many at a time.
+const MAX_HEALTH_CHECK_RESPONSES: usize = 64;
+/// Sequences with no gradient skip the model's passes (see `can_skip`). Their metrics are computed this many at a time.
 const SKIPPED_CHUNK: usize = 64;
 
 impl Ppo<'_> {
@@ -48,14 +48,16 @@ impl Ppo<'_> {
             kl_coefficient = kl_coefficient.max(floors.in_loss);
         }
         let key = RandomStream::Plugins.key(settings.seed, step.number, 0, 0);
-        let bypass = correction.as_ref().filter(|correction| settings.algorithm.bypass && correction.changes_loss());
-        let mut loss = ActorLoss { algorithm, settings, bypass, kl_coefficient, key, has_kept_any: false };
+        let bypass_correction =
+            correction.as_ref().filter(|correction| settings.algorithm.bypass && correction.changes_loss());
+        let mut loss =
+            ActorLoss { algorithm, settings, bypass_correction, kl_coefficient, key, has_accepted_token: false };
         let bar = Bar::new("actor update", mini_batches.iter().map(Vec::len).sum());
         let report = actor.update(mini_batches, limits, &mut step.metrics, |actor, mini_batch| {
             loss.gradients(actor, experience, mini_batch, &bar)
         })?;
 
-        if bypass.is_some() && !loss.has_kept_any {
+        if bypass_correction.is_some() && !loss.has_accepted_token {
             warn_of_rejection("the policy loss no token", step.events);
         }
         if let Some(term) = &mut algorithm.kl_in_loss {
@@ -66,10 +68,10 @@ impl Ppo<'_> {
     }
 
     /// Scores some responses with the updated actor, so that damage is found before the weights are sampled or saved.
-    pub(super) fn probe(&self, experience: &Experience) -> Result<Option<PolicyProbe>> {
+    pub(super) fn check_health(&self, experience: &Experience) -> Result<Option<PolicyProbe>> {
         let Learner { model, batcher, .. } = &self.actor;
         let count = experience.episodes.len();
-        let probed: Vec<usize> = (0..count).step_by(count.div_ceil(MAX_PROBED)).collect();
+        let probed: Vec<usize> = (0..count).step_by(count.div_ceil(MAX_HEALTH_CHECK_RESPONSES)).collect();
         let temperature = self.settings.rollout.temperature;
         let updated = batcher.token_stats(
             model,
@@ -105,9 +107,9 @@ struct ActorLoss<'a> {
     settings: &'a Settings,
     /// In bypass mode, the correction that weights and rejects the policy loss's tokens. It compares the sampler's
     /// log-probabilities with the current ones.
-    bypass: Option<&'a RolloutCorrection>,
+    bypass_correction: Option<&'a RolloutCorrection>,
     /// Whether that correction has kept any token in any mini-batch.
-    has_kept_any: bool,
+    has_accepted_token: bool,
     kl_coefficient: f64,
     /// The stream from which the policy loss gets a random key for each sequence.
     key: StreamKey,
@@ -130,25 +132,26 @@ impl ActorLoss<'_> {
     ) -> Result<Accumulated> {
         let temperature = self.settings.rollout.temperature as f32;
         let aggregator = actor.aggregator(&FlatBatch::new(&experience.masks, mini_batch));
-        // Each optimizer step gets its own random keys.
+        // Changing the key's last word gives each optimizer step its own random stream.
         self.key[3] += 1;
-        let importance_divisor = self.prepare(actor, experience, mini_batch, aggregator)?;
+        let importance_divisor = self.prescore_mini_batch(actor, experience, mini_batch, aggregator)?;
 
         let (skipped, computed): (Vec<usize>, Vec<usize>) =
             mini_batch.iter().partition(|&&index| self.can_skip(experience, index));
         let micro_batches = actor.batcher.micro_batches(&experience.sequences, &computed)?;
+        // These sequences take their old log-probabilities from this forward pass, since no weight has changed yet.
         let mut adopted = Vec::new();
         let mut current_log_probs = Vec::new();
-        let mut result = actor.accumulate(&micro_batches, bar, |members, gradients, totals| {
-            let pack = actor.batcher.pack_for_policy(&experience.sequences, members)?;
+        let mut result = actor.accumulate(&micro_batches, bar, |indices, gradients, totals| {
+            let pack = actor.batcher.pack_for_policy(&experience.sequences, indices)?;
             let pass = actor.model.policy_pass(&pack, temperature)?;
-            let flat = FlatBatch::new(&experience.masks, members);
+            let flat = FlatBatch::new(&experience.masks, indices);
             let stats = policy_stats(&pass.stats, StatsLevel::Entropy);
             adopted.extend(experience.adopt_as_old(&flat, &pass.stats));
             let mut inputs = LossInputs::new(experience, flat, stats, aggregator, self.key);
-            if let Some(correction) = self.bypass {
+            if let Some(correction) = self.bypass_correction {
                 inputs.correct(experience.episodes, correction, importance_divisor);
-                for (&index, log_probs) in members.iter().zip(inputs.flat.split(&inputs.log_probs)) {
+                for (&index, log_probs) in indices.iter().zip(inputs.flat.split(&inputs.log_probs)) {
                     current_log_probs.push((index, log_probs.to_vec()));
                 }
             }
@@ -161,13 +164,13 @@ impl ActorLoss<'_> {
         self.add_skipped(actor, experience, &skipped, aggregator, totals)?;
         bar.advance(skipped.len());
         totals.metrics.set("perf/skipped_ratio", skipped.len() as f64 / mini_batch.len() as f64);
-        if let Some(correction) = self.bypass {
+        if let Some(correction) = self.bypass_correction {
             // The correction's metrics cover the whole mini-batch.
             let mut current = actor.batcher.cluster.all_gather(current_log_probs)?;
             current.sort_by_key(|(index, _)| *index);
             let current = current.iter().map(|(index, log_probs)| (&experience.episodes[*index], &log_probs[..]));
             let corrected = correction.apply_to_episodes(&Vec::from_iter(current));
-            self.has_kept_any |= corrected.masks.iter().any(|kept| kept.contains(&true));
+            self.has_accepted_token |= corrected.masks.iter().any(|kept| kept.contains(&true));
             totals.metrics.extend(corrected.metrics);
         }
         Ok(result)
@@ -237,7 +240,7 @@ impl ActorLoss<'_> {
         let is_regularized = actor.entropy_coeff != 0.0 || actor.learning.router_loss_coef != 0.0;
         let has_other_terms = kl_in_loss.is_some() || distillation.is_some() || is_regularized;
         // Bypass mode and the target KL depend on the current log-probabilities of every sequence.
-        let needs_every_sequence = self.bypass.is_some() || guard.target_kl.is_some();
+        let needs_every_sequence = self.bypass_correction.is_some() || guard.target_kl.is_some();
         policy_loss.descriptor().needs(Needs::ONLY_ADVANTAGED)
             && !has_other_terms
             && !needs_every_sequence
@@ -257,18 +260,19 @@ impl ActorLoss<'_> {
         for (index, stats) in self.current_stats(actor, experience, &missing, "old log-probs")? {
             experience.old[index] = Cow::Owned(stats);
         }
-        for members in skipped.chunks(SKIPPED_CHUNK) {
-            let flat = FlatBatch::new(&experience.masks, members);
-            let stats = concatenate(members.iter().map(|&index| &*experience.old[index]));
+        for indices in skipped.chunks(SKIPPED_CHUNK) {
+            let flat = FlatBatch::new(&experience.masks, indices);
+            let stats = concatenate(indices.iter().map(|&index| &*experience.old[index]));
             let inputs = LossInputs::new(experience, flat, stats, aggregator, self.key);
             self.evaluate(&inputs, experience, aggregator, totals)?;
         }
         Ok(())
     }
 
-    /// Scores the whole mini-batch under the current weights, if the policy loss needs to see it first or bypass mode
-    /// normalizes its importance weights. Returns the divisor of those weights.
-    fn prepare(
+    /// Runs an extra forward pass over the whole mini-batch when it is needed: by a policy loss that ranks the
+    /// mini-batch's tokens, for example, or to normalize the importance weights in bypass mode. In bypass mode, that
+    /// pass also gives the divisor of the weights, which is returned.
+    fn prescore_mini_batch(
         &mut self,
         actor: &Learner,
         experience: &mut Experience,
@@ -276,7 +280,7 @@ impl ActorLoss<'_> {
         aggregator: Aggregator,
     ) -> Result<Option<f64>> {
         let loss_needs_mini_batch = self.algorithm.policy_loss.descriptor().needs(Needs::MINI_BATCH);
-        if !loss_needs_mini_batch && !self.bypass.is_some_and(RolloutCorrection::normalizes) {
+        if !loss_needs_mini_batch && !self.bypass_correction.is_some_and(RolloutCorrection::normalizes) {
             return Ok(None);
         }
         let mut scored = self.current_stats(actor, experience, mini_batch, "ranking tokens")?;
@@ -290,7 +294,7 @@ impl ActorLoss<'_> {
             }
         }
         let mut inputs = LossInputs::new(experience, flat, stats, aggregator, self.key);
-        let divisor = self.bypass.map(|correction| inputs.correct(experience.episodes, correction, None));
+        let divisor = self.bypass_correction.map(|correction| inputs.correct(experience.episodes, correction, None));
         if loss_needs_mini_batch {
             self.algorithm.policy_loss.prepare(&inputs.as_batch())?;
         }
@@ -310,7 +314,8 @@ impl ActorLoss<'_> {
     }
 }
 
-/// Gives every rank the old token stats that each worker has `adopted` from its own micro-batches.
+/// All-gathers the old log-probabilities and entropies that each data-parallel worker took from its own forward passes.
+/// `adopted` lists the sequences for which this worker did so.
 fn all_gather_old_stats(actor: &Learner, experience: &mut Experience, adopted: Vec<usize>) -> Result<()> {
     let local = adopted.into_iter().map(|index| (index, std::mem::take(&mut experience.old[index]).into_owned()));
     for (index, stats) in actor.batcher.cluster.all_gather(local.collect())? {

@@ -32,6 +32,7 @@ pub struct Ppo<'a> {
     pub settings: &'a Settings,
     pub algorithm: PpoAlgorithm,
     pub correction: Option<RolloutCorrection>,
+    /// The rules for where the old log-probabilities come from.
     pub old_policy: OldPolicySpec,
     pub actor: Learner,
     pub critic: Option<Learner>,
@@ -42,14 +43,15 @@ pub struct Ppo<'a> {
 
 impl Objective for Ppo<'_> {
     fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut StepContext) -> Result<Option<StepHealth>> {
-        let key = RandomStream::MiniBatches.key(self.settings.seed, step.number, 0, 0);
+        let shuffle_key = RandomStream::MiniBatches.key(self.settings.seed, step.number, 0, 0);
         let critic_is_warming_up = self.critic.is_some() && step.number < self.settings.critic.warmup;
-        let actor_batches = if critic_is_warming_up { Vec::new() } else { self.actor.mini_batches(batch, key) };
+        let actor_mini_batches =
+            if critic_is_warming_up { Vec::new() } else { self.actor.mini_batches(batch, shuffle_key) };
         let sequences = batch.sequences();
         let mut experience = Experience::new(batch, &sequences, self.settings.algorithm.bypass);
 
         step.enter("old_log_prob")?;
-        self.find_old_policy(&mut experience, actor_batches.first(), &mut step.metrics)?;
+        self.compute_old_log_probs(&mut experience, actor_mini_batches.first(), &mut step.metrics)?;
 
         step.enter("ref")?;
         if let Some(reference) = &mut self.reference {
@@ -66,30 +68,30 @@ impl Objective for Ppo<'_> {
         self.predict_values(&mut experience)?;
 
         step.enter("adv")?;
-        let in_reward = self.apply_kl_penalty(&mut experience, limits, step)?;
-        let has_tokens = self.apply_correction(&mut experience, step);
+        let kl_coef_in_reward = self.apply_kl_penalty(&mut experience, limits, step)?;
+        let has_trainable_tokens = self.apply_correction(&mut experience, step);
         report_rewards(&experience, &mut step.metrics);
-        if !has_tokens {
+        if !has_trainable_tokens {
             self.report_statistics(&experience, &mut step.metrics);
             return Ok(None);
         }
         self.estimate_advantages(&mut experience)?;
 
         // The weights change from here on, so signals are deferred until the end of the step.
-        let _hold = interrupt::defer();
+        let _deferred_signals = interrupt::defer();
         step.enter("update_critic")?;
-        let critic = self.update_critic(&experience, batch, key, limits, &mut step.metrics)?;
+        let critic_report = self.update_critic(&experience, batch, shuffle_key, limits, &mut step.metrics)?;
 
         step.enter("update_actor")?;
-        let (actor, in_loss) = self.update_actor(&mut experience, &actor_batches, limits, step)?;
+        let (actor_report, kl_coef_in_loss) = self.update_actor(&mut experience, &actor_mini_batches, limits, step)?;
         step.leave()?;
         self.report_statistics(&experience, &mut step.metrics);
 
         step.enter("guard")?;
-        let probe = if limits.wants_probe { self.probe(&experience)? } else { None };
+        let probe = if limits.checks_health { self.check_health(&experience)? } else { None };
         Ok(Some(StepHealth {
-            updates: vec![critic, actor],
-            kl_coefficients: KlCoefficients { in_loss, in_reward },
+            updates: vec![critic_report, actor_report],
+            kl_coefficients: KlCoefficients { in_loss: kl_coef_in_loss, in_reward: kl_coef_in_reward },
             probe,
         }))
     }

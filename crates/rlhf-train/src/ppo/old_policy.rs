@@ -83,7 +83,7 @@ impl OldPolicySpec {
 
 impl Ppo<'_> {
     /// Fills in the old policy's token stats, except for the episodes that get them from the first mini-batch's update.
-    pub(super) fn find_old_policy(
+    pub(super) fn compute_old_log_probs(
         &self,
         experience: &mut Experience,
         first_mini_batch: Option<&Vec<usize>>,
