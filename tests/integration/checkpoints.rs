@@ -122,7 +122,11 @@ fn a_polite_stop_leaves_a_checkpoint() {
         let mut child = start(&sandbox, "stopped", &settings, steps_logged(&sandbox, "stopped") + 3);
         kill_process(Pid::from_child(&child), signal).unwrap();
         assert_eq!(child.wait().unwrap().code(), Some(code));
-        assert!(saved(&sandbox, "stopped").len() == checkpoints && !sandbox.path("stopped/model").exists());
+        assert_eq!(saved(&sandbox, "stopped").len(), checkpoints);
+        assert!(!sandbox.path("stopped/model").exists());
+        let notes = sandbox.read("notes");
+        assert!(notes.contains("The run was stopped by SIG"), "{notes}");
+        assert!(!notes.contains("error"), "{notes}");
     }
     let mut detached =
         start_under("--ignore-signal=HUP", &sandbox, "stopped", &settings, steps_logged(&sandbox, "stopped") + 3);
@@ -147,10 +151,8 @@ fn files_that_vanish_during_a_run_are_noticed_and_written_again() {
     }
     std::fs::remove_file(sandbox.path("run/metrics.jsonl")).unwrap();
     let resumed = sandbox.run(&format!("train --out run {settings} trainer.steps=81")).stderr;
-    assert!(
-        resumed.contains("run/metrics.jsonl lacks steps") && resumed.contains("Resuming after step 80"),
-        "{resumed}"
-    );
+    assert!(resumed.contains("run/metrics.jsonl lacks steps"), "{resumed}");
+    assert!(resumed.contains("Resuming after step 80"), "{resumed}");
 }
 
 #[test]
@@ -210,10 +212,8 @@ fn a_failed_write_leaves_the_previous_checkpoint_whole() {
         format!("ulimit -f 200; exec {} train --out run {settings} trainer.steps=4", env!("CARGO_BIN_EXE_rlhf"));
     let output = Command::new("sh").current_dir(sandbox.path("")).args(["-c", &train]).output().unwrap();
     let message = String::from_utf8(output.stderr).unwrap();
-    assert!(
-        output.status.code() == Some(1) && message.contains("cannot write run/checkpoints/step-000003"),
-        "{message}"
-    );
+    assert!(output.status.code() == Some(1), "{message}");
+    assert!(message.contains("cannot write run/checkpoints/step-000003"), "{message}");
     assert_eq!(saved(&sandbox, "run"), ["step-000002"]);
 
     ["run", "whole"].iter().for_each(|out| drop(sandbox.train(out, &format!("{settings} trainer.steps=4"))));
@@ -369,6 +369,17 @@ fn a_folder_holds_one_run() {
 }
 
 #[test]
+fn a_stored_config_with_a_removed_setting_resumes() {
+    let sandbox = Sandbox::new();
+    sandbox.train("run", ONLINE);
+    let stored = sandbox.read("run/config.yaml").replace("\nreward:\n", "\nreward:\n  keep_types: false\n");
+    assert!(stored.contains("keep_types"));
+    sandbox.write("run/config.yaml", stored);
+    assert_eq!(sandbox.train("run", "run/config.yaml trainer.steps=3").len(), 3);
+    assert!(!sandbox.read("run/config.yaml").contains("keep_types"));
+}
+
+#[test]
 fn a_run_of_format_version_1_still_resumes() {
     let sandbox = Sandbox::new();
     succeed(Command::new("cp").current_dir(sandbox.path("")).args(["-R", "v1/run", "run"]));
@@ -377,7 +388,8 @@ fn a_run_of_format_version_1_still_resumes() {
     let whole = sandbox.train("whole", settings);
     sandbox.assert_same_update("run/model", &sandbox.weights("whole/model"), "models/llama");
     let [resumed, whole] = [&sandbox.metrics("run"), &whole].map(|steps| column(&steps[1..], "actor/kl_coef"));
-    assert!(resumed == whole && whole[0] != whole[3]);
+    assert!(resumed == whole);
+    assert!(whole[0] != whole[3]);
 
     assert_eq!(read_json(&sandbox.path("run/run.json"))["version"], 1);
     sandbox.edit_json("run/run.json", |manifest| manifest["version"] = 2.into());

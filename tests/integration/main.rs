@@ -9,6 +9,7 @@ mod agents;
 mod algorithms;
 mod async_rollouts;
 mod checkpoints;
+mod command_line;
 #[path = "../common.rs"]
 mod common;
 mod cuda;

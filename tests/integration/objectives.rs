@@ -244,7 +244,7 @@ fn data_and_plugins_of_another_command_are_rejected_with_that_commands_name() {
         sandbox.run_expecting_error(&command, &[fragment]);
     }
     let listed = sandbox.run(&format!("sft {chats} --plugin grpo critic.lr=1 rollout.n=2 --dry-run")).stderr;
-    assert!(listed.contains("no use for them: critic.lr, --plugin grpo, rollout.n"), "{listed}");
+    assert!(listed.contains("no use for them: rollout.n, --plugin grpo, critic.lr"), "{listed}");
 }
 
 #[test]

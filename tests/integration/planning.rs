@@ -22,8 +22,10 @@ fn the_recipes_for_clusters_fit_and_mostly_compute() {
     for (name, ranks) in [("70b-grpo", 256), ("70b-ppo", 256), ("30b-moe-grpo", 16)] {
         let plan = plan(&sandbox, &format!("examples/{name}.yaml"));
         let [talking, step] = ["communication", "step"].map(|key| number(&plan["seconds"], key));
-        assert!(plan["ranks"] == ranks && plan["fits"] == true, "{plan}");
-        assert!(number(&plan, "between_nodes_gb") < 2000.0 && talking < step / 3.0, "{plan}");
+        assert!(plan["ranks"] == ranks, "{plan}");
+        assert!(plan["fits"] == true, "{plan}");
+        assert!(number(&plan, "between_nodes_gb") < 2000.0, "{plan}");
+        assert!(talking < step / 3.0, "{plan}");
         assert!(number(&plan["recommended"], "seconds") < 1.05 * step, "{plan}");
     }
 }
@@ -38,7 +40,8 @@ fn gradients_cross_nodes_once_for_each_update_where_memory_allows() {
     let once = 2.0 * 4.0 * 7.615_616_512 * 15.0 / 16.0;
     assert!((sent("trainer.memory_gb=80") - once).abs() < 1e-6);
     assert!((sent("trainer.memory_gb=80 --plugin ddp:reduce_dtype=bfloat16") - once / 2.0).abs() < 1e-6);
-    assert!(sent("trainer.memory_gb=40") > 6.0 * once && sent("trainer.memory_gb=80 actor.hold=nothing") > 6.0 * once);
+    assert!(sent("trainer.memory_gb=40") > 6.0 * once);
+    assert!(sent("trainer.memory_gb=80 actor.hold=nothing") > 6.0 * once);
 }
 
 #[test]
@@ -55,7 +58,8 @@ fn the_time_follows_the_stated_rates_and_the_recommendation_beats_a_poor_layout(
     let plugins = poor["recommended"]["plugins"].as_array().unwrap().iter();
     let better =
         plan(&sandbox, &plugins.fold(job.into(), |job: String, it| format!("{job} --plugin {}", it.as_str().unwrap())));
-    assert!(better["fits"] == true && better["seconds"]["step"] == poor["recommended"]["seconds"], "{better}");
+    assert!(better["fits"] == true, "{better}");
+    assert!(better["seconds"]["step"] == poor["recommended"]["seconds"], "{better}");
     assert!(number(&better["seconds"], "step") < number(&poor["seconds"], "step") / 5.0);
 }
 
@@ -121,5 +125,19 @@ fn a_lag_is_planned_only_with_layouts_whose_sampler_needs_no_nccl() {
     );
     let job = "model.path=examples/shapes/7b --plugin grpo --plugin fsdp device=cuda trainer.memory_gb=80 --ranks 8";
     let recommended = plan(&sandbox, &format!("{job} rollout.lag=1"))["recommended"]["plugins"].to_string();
-    assert!(recommended.contains("fsdp") && !recommended.contains("parallel"), "{recommended}");
+    assert!(recommended.contains("fsdp"), "{recommended}");
+    assert!(!recommended.contains("parallel"), "{recommended}");
+}
+
+/// With one mini-batch, GRPO takes its old log-probabilities from the update's own forward pass. This estimator needs
+/// them before the update.
+#[test]
+fn an_estimator_that_needs_the_old_policy_early_is_charged_a_forward_pass() {
+    let sandbox = with_examples();
+    let job = "model.path=examples/shapes/7b device=cuda trainer.memory_gb=200 data.batch_size=8 rollout.n=4";
+    let seconds = |estimator: &str| plan(&sandbox, &format!("{job} --plugin {estimator}"))["seconds"].clone();
+    assert_eq!(number(&seconds("grpo"), "scoring"), 0.0);
+    let charged = seconds("optimal_token_baseline");
+    let fraction_of_training = number(&charged, "scoring") / number(&charged, "training");
+    assert!((0.2..0.5).contains(&fraction_of_training), "{charged}");
 }

@@ -47,7 +47,8 @@ fn a_config_reads_the_same_however_it_was_saved() {
         sandbox.run(&format!("train --dry-run mine.yaml {OFFLINE}")).stdout
     };
     let plain = resolve(b"seed: 7\nactor:\n  mini_batch_size: 4\n");
-    assert!(plain.contains("seed: 7") && plain.contains("mini_batch_size: 4"));
+    assert!(plain.contains("seed: 7"));
+    assert!(plain.contains("mini_batch_size: 4"));
     let fancy = "\u{feff}---\r\nSeed: 7\r\n\r\nguard:\r\nActor:\r\n  Mini-Batch Size: '4' # four\r\n";
     assert_eq!(resolve(fancy.as_bytes()), plain);
     assert_eq!(resolve(&fancy.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()), plain);
@@ -168,7 +169,8 @@ fn verls_lengths_mean_what_they_do_there() {
     let whole = sampled("whole", "R.response_length=6 data.max_response_length=20");
     assert!(whole.iter().all(|(_, response)| response.len() == 6));
     let capped = sampled("capped", "R.max_model_len=11 data.max_response_length=6");
-    assert!(capped[0] == whole[0] && capped[1].1 == whole[1].1[..2]);
+    assert!(capped[0] == whole[0]);
+    assert!(capped[1].1 == whole[1].1[..2]);
     let cut = sampled("cut", "R.prompt_length=4 data.max_prompt_length=64 data.max_response_length=1");
     assert_eq!(cut[1].0, [15, 16, 17, 18]);
     sandbox.run_expecting_error(
@@ -177,7 +179,8 @@ fn verls_lengths_mean_what_they_do_there() {
     );
     let filtered =
         sampled("filtered", "R.prompt_length=4 data.filter_overlong_prompts=true data.max_response_length=1");
-    assert!(filtered.len() == 1 && filtered[0].0 == [10, 11, 12]);
+    assert!(filtered.len() == 1);
+    assert!(filtered[0].0 == [10, 11, 12]);
 
     let train =
         format!("{ONLINE} data.train_files=rows.jsonl data.batch_size=2 rollout.ignore_eos=true model.max_length=11");
@@ -193,7 +196,8 @@ fn other_engines_keys_are_accepted_unless_they_change_what_is_learned() {
         +critic.optim.override_optimizer_config.optimizer_cpu_offload=True critic.optim.lr_decay_style=constant";
     let plain = sandbox.run(&dry);
     let megatron = sandbox.run(&format!("{dry} {harmless}"));
-    assert!(plain.stdout == megatron.stdout && megatron.stderr.contains("model_engine"), "{}", megatron.stderr);
+    assert!(plain.stdout == megatron.stdout, "{}", megatron.stderr);
+    assert!(megatron.stderr.contains("model_engine"), "{}", megatron.stderr);
     let veomni = sandbox.run(&format!("{dry} model_engine=veomni critic.optim.lr_scheduler_type=constant")).stdout;
     assert_eq!(veomni.matches("lr_schedule: cosine").count(), 1);
     for key in [

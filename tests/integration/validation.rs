@@ -20,9 +20,12 @@ fn pass_at_k_is_the_share_of_all_subsets_that_hold_a_right_answer() {
             |group: &[f64]| subsets().filter(|it| (0..6).any(|at| it >> at & 1 == 1 && group[at] == 1.0)).count();
         let want = scores.chunks(6).map(passes).sum::<usize>() as f64 / (9 * subsets().count()) as f64;
         let got = number(&metrics, &format!("val-{section}/arithmetic/acc/pass@{k}"));
-        assert!((got - want).abs() < 1e-12 && want > 0.0 && (k > 2 || want < 1.0), "{k}: {got}, not {want}");
+        assert!((got - want).abs() < 1e-12, "{k}: {got}, not {want}");
+        assert!(want > 0.0, "{k}: {got}, not {want}");
+        assert!((k > 2 || want < 1.0), "{k}: {got}, not {want}");
     }
-    assert!(!output.stderr.contains("val.temperature=0") && sandbox.run(&settings).stderr.contains("6 copies"));
+    assert!(!output.stderr.contains("val.temperature=0"));
+    assert!(sandbox.run(&settings).stderr.contains("6 copies"));
 }
 
 #[test]

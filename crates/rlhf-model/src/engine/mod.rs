@@ -34,7 +34,7 @@ use crate::engine::request::{
     Workload,
 };
 use crate::engine::runner::DecodeRunner;
-use crate::engine::scheduler::{CACHED_PER_TOKEN, ScheduledDecode, Scheduler};
+use crate::engine::scheduler::{CACHED_TOKENS_PER_PREFILL_TOKEN, ScheduledDecode, Scheduler};
 use crate::engine::size::{CacheCost, CacheSize};
 use crate::footprint::{Footprint, MicroBatchSize};
 use crate::hardware::Hardware;
@@ -323,7 +323,7 @@ fn cache_budget(
         _ => u64::MAX,
     };
     let tokens = config.limits.tokens.max(longest);
-    let cached_rows = if prefix_caching { CACHED_PER_TOKEN * tokens } else { 0 };
+    let cached_rows = if prefix_caching { CACHED_TOKENS_PER_PREFILL_TOKEN * tokens } else { 0 };
     let prefill_bytes = footprint.prefill_bytes(MicroBatchSize { tokens, longest }, config.limits.sequences);
     // Weights that are cast or offloaded may not have their working copies yet.
     let reserved_bytes =

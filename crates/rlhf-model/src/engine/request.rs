@@ -10,7 +10,7 @@ use crate::random::StreamKey;
 
 /// Prefills are batched: one admits at least one response for every this many that are running, unless no more
 /// responses could join it.
-pub(super) const RUNNING_PER_ADMITTED: usize = 8;
+pub(super) const MAX_RUNNING_PER_ADMISSION: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct EngineConfig {
@@ -65,7 +65,7 @@ impl EngineConfig {
     /// The largest number of running responses, for groups of `n`. It exceeds the number that are decoded, because
     /// prompts are prefilled early to fill a batch, and a group is admitted whole.
     fn max_admitted(&self, n: usize) -> usize {
-        self.limits.sequences.saturating_add(self.limits.sequences / RUNNING_PER_ADMITTED + n - 1)
+        self.limits.sequences.saturating_add(self.limits.sequences / MAX_RUNNING_PER_ADMISSION + n - 1)
     }
 }
 

@@ -15,7 +15,7 @@ use rlhf_kernels::{DecodeRow, InputToken, PAGE_SIZE, SampleRequest, SampledToken
 use crate::engine::cache::{KvCache, UnwrittenPages};
 use crate::engine::generation::{Allocation, Generation, Prefill};
 use crate::engine::request::{
-    Alternatives, DecodingParams, EngineConfig, EngineEvent, EngineRequest, EngineStats, RUNNING_PER_ADMITTED,
+    Alternatives, DecodingParams, EngineConfig, EngineEvent, EngineRequest, EngineStats, MAX_RUNNING_PER_ADMISSION,
     RequestId, ResponseId,
 };
 use crate::engine::size::pages_in_window;
@@ -26,7 +26,7 @@ use crate::random::stream;
 const INITIAL_LENGTH_DIVISOR: usize = 8;
 /// For a cached token, a prefill holds only the inputs of attention. This many cached tokens therefore count as one
 /// token against the prefill's limit.
-pub const CACHED_PER_TOKEN: usize = 8;
+pub const CACHED_TOKENS_PER_PREFILL_TOKEN: usize = 8;
 
 pub struct Scheduler {
     pub config: EngineConfig,
@@ -102,8 +102,8 @@ impl Scheduler {
     fn admissible_count(&self) -> usize {
         let limits = self.config.limits;
         let cache = &self.cache;
-        let free_rows = limits.sequences.saturating_sub(self.running.len());
-        if free_rows == 0 {
+        let free_batch_slots = limits.sequences.saturating_sub(self.running.len());
+        if free_batch_slots == 0 {
             return 0;
         }
         // A sliding-window pool as large as the main pool never runs out first. In a smaller one, the count below
@@ -121,7 +121,7 @@ impl Scheduler {
             total_window_pages += reserved.min(max_window_pages);
         }
 
-        let max_count = free_rows.saturating_add(limits.sequences / RUNNING_PER_ADMITTED);
+        let max_count = free_batch_slots.saturating_add(limits.sequences / MAX_RUNNING_PER_ADMISSION);
         let mut prefill_tokens = 0;
         let mut previous_request = None;
         for (count, (&(request, _), response)) in self.waiting.iter().enumerate() {
@@ -138,7 +138,7 @@ impl Scheduler {
                 let hit = cache.find(key);
                 let cached_len =
                     cache.readable(key, &hit, &UnwrittenPages::default()).slots.len() / PAGE_SIZE * PAGE_SIZE;
-                prefill_tokens += prompt_len - cached_len + cached_len / CACHED_PER_TOKEN;
+                prefill_tokens += prompt_len - cached_len + cached_len / CACHED_TOKENS_PER_PREFILL_TOKEN;
                 shared_pages = hit.full_pages.iter().filter(|&&page| cache.is_used(page)).count();
             } else if was_preempted && !limits.share_prefixes {
                 prefill_tokens += prompt_len;
@@ -153,7 +153,7 @@ impl Scheduler {
             total_pages += reserved - shared_pages;
             total_window_pages += reserved.min(max_window_pages);
             if total_pages > cache.size() || total_window_pages > window_size || count >= free_states {
-                let is_worth_a_prefill = count >= self.running.len() / RUNNING_PER_ADMITTED;
+                let is_worth_a_prefill = count >= self.running.len() / MAX_RUNNING_PER_ADMISSION;
                 return if is_worth_a_prefill { count } else { 0 };
             }
         }
