@@ -177,7 +177,7 @@ fn verls_rollout_tensor_parallel_size_takes_effect_where_the_ranks_allow_it() {
     {
         let stderr = sandbox.run(&format!("train --dry-run {ONLINE} --ranks {ranks} {key}={size}")).stderr;
         let listed = stderr.lines().find(|line| line.starts_with("not applying") && line.contains(key));
-        assert_eq!(stderr.contains("every 2 split each matrix"), reason.is_none(), "{stderr}");
+        assert_eq!(stderr.contains("tensor parallel size 2"), reason.is_none(), "{stderr}");
         match reason {
             Some(reason) => assert!(listed.unwrap().contains(reason), "{stderr}"),
             None => assert!(listed.is_none(), "{stderr}"),

@@ -148,7 +148,7 @@ fn a_dry_run_reports_unsuitable_templates_tools_and_agents() {
     sandbox.write("bare.py", "def helper(a): pass");
     for (settings, fragment) in [
         ("tools.path=tools.py data.chat_template=deaf.jinja", "cannot hold a tool's result"),
-        ("tools.path=tools.py tools.format=xml", "none of hermes"),
+        ("tools.path=tools.py tools.format=xml", "not one of hermes"),
         ("tools.path=tools.py data.max_prompt_length=50", "line 1"),
         ("tools.path=tools.py agent.command=true", "leave the others out"),
         ("tools.path=missing.py", "check tools.path"),
