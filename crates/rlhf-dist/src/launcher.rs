@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail, ensure};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
-use crate::process::supervise;
+use crate::process::{end_with_this_process, supervise};
 
 const LIBRARY_VARIABLE: &str = "RLHF_MPI_LIBRARY";
 const OPEN_MPI: [&str; 2] = ["libmpi.so.40", "libmpi.40.dylib"];
@@ -84,7 +84,7 @@ fn find_mpirun() -> Option<PathBuf> {
 }
 
 fn is_open_mpi(launcher: &Path) -> bool {
-    let Ok(output) = Command::new(launcher).arg("--version").output() else { return false };
+    let Ok(output) = end_with_this_process(Command::new(launcher).arg("--version")).output() else { return false };
     let version = String::from_utf8_lossy(&output.stdout);
     version.contains("Open MPI") || version.contains("OpenRTE")
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 
 use anyhow::{Context, Result, bail};
 use rlhf_process::{current_executable, descendants, executable_of};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, getpid, getppid, kill_process};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -32,6 +32,18 @@ pub fn end_with_parent() -> std::io::Result<()> {
     Ok(())
 }
 
+/// Makes the process that `command` starts end when this one does.
+pub(crate) fn end_with_this_process(command: &mut Command) -> &mut Command {
+    let parent = getpid();
+    let before_exec = move || {
+        end_with_parent()?;
+        // If the parent was killed just after the fork, the signal will never come.
+        if getppid() == Some(parent) { Ok(()) } else { Err(rustix::io::Errno::SRCH.into()) }
+    };
+    // SAFETY: the closure makes only system calls, and does not allocate.
+    unsafe { command.pre_exec(before_exec) }
+}
+
 /// Runs `launcher`, which starts `ranks` copies of this program, and returns the job's exit status. `advice` is shown
 /// if the launcher cannot be started.
 ///
@@ -42,8 +54,7 @@ pub(crate) fn supervise(launcher: &mut Command, ranks: usize, advice: &str) -> R
     let program = current_executable()?;
     // The job can run without lifelines, but then only the launcher can say which rank died.
     let lifelines = Lifelines::listen(launcher, ranks).ok();
-    // SAFETY: the function makes one system call, and does not allocate.
-    unsafe { launcher.pre_exec(end_with_parent) };
+    end_with_this_process(launcher);
     // In a process group of its own, the launcher does not receive the terminal's Ctrl-C.
     let child = launcher.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let mut child = child.with_context(|| format!("cannot start {}; {advice}", launcher.get_program().display()))?;
