@@ -88,6 +88,14 @@ impl Instance {
         Ok(())
     }
 
+    /// Seeds a Python plugin's random numbers from `step`, in place of its floating-point inputs. It is for a plugin that
+    /// is called once in each step.
+    pub fn set_step(&mut self, step: usize) {
+        if let Some(python) = &mut self.python {
+            python.step = Some(step);
+        }
+    }
+
     /// Returns the name and value of every parameter, including those left at their defaults.
     pub fn params(&self) -> Vec<(String, String)> {
         self.descriptor.params.iter().map(|param| param.name.clone()).zip(self.values.iter().cloned()).collect()

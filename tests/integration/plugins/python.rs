@@ -64,6 +64,39 @@ fn grpo_in_python_gives_the_built_in_ones_weights() {
     assert_same_update(&sandbox, "ranks", &ours);
 }
 
+const NOISY: &str = r#"
+import numpy as np
+
+class NoisyShaper:
+    kind = "shaper"
+
+    def shape(self, response, rewards):
+        return rewards + np.random.rand(len(rewards))
+
+class NoisyEstimator:
+    kind = "advantage"
+
+    def estimate(self, batch):
+        return batch.rewards + np.random.rand(len(batch.mask))
+"#;
+
+#[test]
+#[ignore = "needs Python with NumPy"]
+fn a_plugins_random_numbers_do_not_depend_on_the_rounding_of_its_inputs() {
+    let sandbox = with_numpy();
+    sandbox.write("noisy.py", NOISY);
+    let plugins = "--plugin noisy.py#noisy_shaper --plugin noisy.py#noisy_estimator";
+    // The two penalties differ by a few units in float32's last place.
+    let [first, second] = ["0.1", "0.10000005"].map(|penalty| {
+        sandbox.train(penalty, &format!("{ONLINE} actor.lr=0 --plugin length_penalty:per_token={penalty} {plugins}"))
+    });
+    for (first, second) in first.iter().zip(&second) {
+        for metric in ["critic/rewards/mean", "critic/advantages/mean"] {
+            assert!((number(first, metric) - number(second, metric)).abs() < 1e-5, "{metric}");
+        }
+    }
+}
+
 const MISBEHAVING: &str = r#"
 import os, time
 import numpy as np

@@ -48,6 +48,9 @@ pub(crate) struct PythonPlugin {
     class: PythonClass,
     /// The Python process's id for this instance, or null until it has been created.
     id: Value,
+    /// The name and the step are part of each call's random seed.
+    name: String,
+    pub step: Option<usize>,
     needs: Needs,
     timeout: Duration,
     timeout_error: String,
@@ -131,6 +134,8 @@ impl PythonPlugin {
         let mut instance = Self {
             class: class.clone(),
             id: Value::Null,
+            name: plugin.name.clone(),
+            step: None,
             needs: Needs::from_bits(plugin.table.needs).unwrap_or(Needs::NOTHING),
             timeout: DEFAULT_TIMEOUT,
             timeout_error: format!("`{}` timed out after {} s", plugin.name, DEFAULT_TIMEOUT.as_secs()),
@@ -150,7 +155,7 @@ impl PythonPlugin {
     fn call(&mut self, request: PythonCall) -> Result<(Value, Vec<u8>)> {
         let mut process = self.class.process.lock().unwrap_or_else(PoisonError::into_inner);
         if !self.has_timed_out {
-            let (request, arrays) = request.finish(&self.id);
+            let (request, arrays) = request.finish(self);
             process.send_with_attachment(&request, arrays);
             if let Some((reply, bytes)) = process.receive_with_attachment(self.timeout)? {
                 return Ok((parse_reply(reply)?, bytes));

@@ -3,6 +3,8 @@
 use bytemuck::NoUninit;
 use serde_json::{Value, json};
 
+use super::PythonPlugin;
+
 pub struct PythonCall {
     method: &'static str,
     fields: Value,
@@ -52,8 +54,16 @@ impl PythonCall {
         self
     }
 
-    /// Returns the JSON message and the array bytes, for a call on the instance `id`.
-    pub fn finish(self, id: &Value) -> (Value, Vec<u8>) {
-        (json!({"id": id, "method": self.method, "fields": self.fields, "arrays": self.arrays}), self.bytes)
+    /// Returns the JSON message and the array bytes, for a call on `instance`.
+    pub fn finish(self, instance: &PythonPlugin) -> (Value, Vec<u8>) {
+        let message = json!({
+            "id": instance.id,
+            "plugin": instance.name,
+            "step": instance.step,
+            "method": self.method,
+            "fields": self.fields,
+            "arrays": self.arrays,
+        });
+        (message, self.bytes)
     }
 }

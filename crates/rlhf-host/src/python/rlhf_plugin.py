@@ -99,7 +99,7 @@ def read_param(name: str, text: str, default: Any) -> Any:
 
 
 def read_request(stream: BinaryIO) -> tuple[dict[str, Any], Batch, int]:
-    """Returns the next request, its inputs, and a hash of them for use as a random seed. Exits at end of input."""
+    """Returns the next request, its inputs, and its random seed. Exits at end of input."""
     data = b""
     line = stream.readline()
     if line.startswith(ATTACHED):
@@ -110,11 +110,27 @@ def read_request(stream: BinaryIO) -> tuple[dict[str, Any], Batch, int]:
     request = json.loads(line)
     start = 0
     inputs = Batch(**request["fields"])
+    arrays = {}
     for name, dtype, count in request["arrays"]:
         values = np.frombuffer(data, dtype, count, start)
+        arrays[name] = values
         setattr(inputs, name, values.astype(WIDER_DTYPES.get(dtype, dtype)))
         start += values.nbytes
-    return request, inputs, zlib.crc32(data, zlib.crc32(json.dumps(request["fields"]).encode()))
+    return request, inputs, random_seed(request, arrays)
+
+
+def random_seed(request: dict[str, Any], arrays: dict[str, Any]) -> int:
+    """Hashes what identifies a call.
+
+    Floating-point inputs round differently with other ranks or micro-batches, and one changed bit would change every
+    random number. They are therefore hashed only if nothing else tells this call from the next.
+    """
+    is_identified = request["step"] is not None or "tokens" in arrays or "keys" in arrays
+    seed = zlib.crc32(json.dumps([request[key] for key in ("plugin", "method", "step", "fields")]).encode())
+    for values in arrays.values():
+        if values.dtype.kind != "f" or not is_identified:
+            seed = zlib.crc32(values.tobytes(), seed)
+    return seed
 
 
 def reseed(seed: int) -> None:

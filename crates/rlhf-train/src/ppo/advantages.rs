@@ -81,7 +81,7 @@ impl Ppo<'_> {
         !is_empty
     }
 
-    pub(super) fn estimate_advantages(&mut self, experience: &mut Experience) -> Result<()> {
+    pub(super) fn estimate_advantages(&mut self, experience: &mut Experience, step: usize) -> Result<()> {
         let Experience { batch, masks, rewards, values, old, .. } = &*experience;
         // The estimator sees the sequences of an episode as one, so that the episode counts once in its group.
         let offsets =
@@ -110,6 +110,7 @@ impl Ppo<'_> {
         input.old_log_probs = &old_log_probs;
         input.sum_pi_squared = &sum_pi_squared;
         input.components = &components;
+        self.algorithm.advantage.set_step(step);
         let estimate = self.algorithm.advantage.estimate(&input)?;
         experience.advantages.all = estimate.advantages;
         experience.returns.all = estimate.returns;

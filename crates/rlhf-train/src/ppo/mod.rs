@@ -75,7 +75,7 @@ impl Objective for Ppo<'_> {
             self.report_statistics(&experience, &mut step.metrics);
             return Ok(None);
         }
-        self.estimate_advantages(&mut experience)?;
+        self.estimate_advantages(&mut experience, step.number)?;
 
         // The weights change from here on, so signals are deferred until the end of the step.
         let _deferred_signals = interrupt::defer();
