@@ -1,5 +1,7 @@
 //! Any number of ranks, under any parallel strategy, learns what one rank does. When one rank fails, all of them exit.
 
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -273,6 +275,37 @@ fn sigterm_to_the_job_or_to_one_rank_leaves_a_checkpoint() {
         assert_all_exit(&sandbox, &mut child);
         assert_eq!(child.wait().unwrap().code(), Some(143));
         assert_eq!(sandbox.path("run/checkpoints").read_dir().unwrap().count(), 1);
+    }
+}
+
+/// A launcher that loses any signal that it gets before it has started the ranks.
+const SLOW_LAUNCHER: &str = r#"#!/bin/sh
+trap : INT HUP TERM
+if [ "$1" != --version ]; then
+    touch starting
+    sleep 1
+fi
+exec "$REAL_LAUNCHER" "$@"
+"#;
+
+#[test]
+#[ignore = "needs MPI"]
+fn serial_a_signal_before_the_ranks_have_started_stops_the_job() {
+    let signals = [Signal::INT, Signal::HUP, Signal::TERM];
+    for (launcher, signal) in LAUNCHERS.into_iter().flat_map(|launcher| signals.map(|signal| (launcher, signal))) {
+        let mut sandbox = Sandbox::new().with_launcher("./launcher");
+        sandbox.env.push(("REAL_LAUNCHER", launcher.into()));
+        sandbox.write("launcher", SLOW_LAUNCHER);
+        std::fs::set_permissions(sandbox.path("launcher"), Permissions::from_mode(0o755)).unwrap();
+        let train = format!("train {ONLINE} --ranks 3 trainer.steps=20000 --out {}", sandbox.path("run").display());
+        let mut child = sandbox.command(&train).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        while !sandbox.path("starting").exists() {
+            assert!(child.try_wait().unwrap().is_none());
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        kill_process(Pid::from_child(&child), signal).unwrap();
+        assert_all_exit(&sandbox, &mut child);
+        assert_eq!(child.wait().unwrap().code(), Some(128 + signal.as_raw()));
     }
 }
 

@@ -9,6 +9,7 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use crate::process::{end_with_this_process, supervise};
 
 const LIBRARY_VARIABLE: &str = "RLHF_MPI_LIBRARY";
+const UCX_DEBUG_SIGNAL: &str = "UCX_DEBUG_SIGNO";
 const OPEN_MPI: [&str; 2] = ["libmpi.so.40", "libmpi.40.dylib"];
 const MPICH: [&str; 4] = ["libmpich.so.12", "libmpi.so.12", "libmpi_cray.so.12", "libmpi.12.dylib"];
 const INSTALL_ADVICE: &str =
@@ -119,6 +120,10 @@ pub fn relaunch(ranks: usize) -> Result<Option<u8>> {
     if is_open_mpi(&launcher) {
         // By default, Open MPI pins each rank to one core, and refuses to run as root or with more ranks than cores.
         command.args(["--bind-to", "none", "--oversubscribe", "--allow-run-as-root"]);
+    }
+    // UCX, which MPI libraries load, would otherwise catch SIGHUP as a request for debugging output.
+    if std::env::var_os(UCX_DEBUG_SIGNAL).is_none() {
+        command.env(UCX_DEBUG_SIGNAL, "0");
     }
     command.args(["-n", &ranks.to_string()]).arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
     supervise(&mut command, ranks, INSTALL_ADVICE).map(Some)

@@ -7,6 +7,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::OnceLock;
+use std::sync::mpsc::Sender;
 use std::thread::JoinHandle;
 
 use anyhow::Result;
@@ -43,8 +44,9 @@ pub(crate) struct Lifelines {
 }
 
 impl Lifelines {
-    /// Starts listening for the ranks that `launcher` will start, and passes them the socket's path.
-    pub fn listen(launcher: &mut Command, ranks: usize) -> Result<Self> {
+    /// Starts listening for the ranks that `launcher` will start, and passes them the socket's path. `started` gets
+    /// one message, once they have all connected, and is then closed.
+    pub fn listen(launcher: &mut Command, ranks: usize, started: Sender<()>) -> Result<Self> {
         let path = std::env::temp_dir().join(format!("rlhf-{}.socket", std::process::id()));
         // An earlier process with the same id may have been killed and left its socket behind.
         let _ = std::fs::remove_file(&path);
@@ -54,7 +56,11 @@ impl Lifelines {
         let stop = Waker::new(poll.registry(), STOP)?;
         let socket = path.clone();
         launcher.env(SOCKET_VARIABLE, &path);
-        let thread = std::thread::spawn(move || watch(poll, &listener, ranks, || drop(std::fs::remove_file(&socket))));
+        let on_all_connected = move || {
+            let _ = std::fs::remove_file(&socket);
+            let _ = started.send(());
+        };
+        let thread = std::thread::spawn(move || watch(poll, &listener, ranks, on_all_connected));
         Ok(Self { path, stop, thread })
     }
 
@@ -69,7 +75,13 @@ impl Lifelines {
 
 /// Polls the lifelines until one ends. Events arrive in the order in which they happened, however late this thread
 /// wakes.
-fn watch(mut poll: Poll, listener: &UnixListener, ranks: usize, on_all_connected: impl Fn()) -> Result<Option<String>> {
+fn watch(
+    mut poll: Poll,
+    listener: &UnixListener,
+    ranks: usize,
+    on_all_connected: impl FnOnce(),
+) -> Result<Option<String>> {
+    let mut on_all_connected = Some(on_all_connected);
     let mut events = Events::with_capacity(ranks + 2);
     let mut connections = Vec::<(UnixStream, String)>::new();
     loop {
@@ -85,7 +97,7 @@ fn watch(mut poll: Poll, listener: &UnixListener, ranks: usize, on_all_connected
                         poll.registry().register(&mut stream, Token(connections.len()), Interest::READABLE)?;
                         connections.push((stream, String::new()));
                     }
-                    if connections.len() == ranks {
+                    if let Some(on_all_connected) = on_all_connected.take_if(|_| connections.len() == ranks) {
                         on_all_connected();
                     }
                 }

@@ -6,6 +6,8 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use rlhf_process::{current_executable, descendants, executable_of};
@@ -14,6 +16,9 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::lifeline::Lifelines;
+
+/// How long after the launch a stop signal waits for all ranks to report in. Those on other nodes never do.
+const START_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The signals that ask a run to save and stop. SIGHUP is left out if it is ignored, as under `nohup`.
 pub fn stop_signals() -> Vec<i32> {
@@ -52,8 +57,10 @@ pub(crate) fn end_with_this_process(command: &mut Command) -> &mut Command {
 pub(crate) fn supervise(launcher: &mut Command, ranks: usize, advice: &str) -> Result<u8> {
     let mut signals = Signals::new(stop_signals())?;
     let program = current_executable()?;
+    let (started_sender, started) = mpsc::channel();
+    let start_deadline = Instant::now() + START_TIMEOUT;
     // The job can run without lifelines, but then only the launcher can say which rank died.
-    let lifelines = Lifelines::listen(launcher, ranks).ok();
+    let lifelines = Lifelines::listen(launcher, ranks, started_sender).ok();
     end_with_this_process(launcher);
     // In a process group of its own, the launcher does not receive the terminal's Ctrl-C.
     let child = launcher.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
@@ -67,6 +74,8 @@ pub(crate) fn supervise(launcher: &mut Command, ranks: usize, advice: &str) -> R
         move || {
             for signal in signals.forever() {
                 last_signal.store(signal, Ordering::Relaxed);
+                // Until every rank has joined MPI, a signal can be lost, or leave MPICH's launcher waiting forever.
+                let _ = started.recv_timeout(start_deadline.saturating_duration_since(Instant::now()));
                 forward_signal(signal, launcher_pid, &program);
             }
         }
