@@ -42,7 +42,7 @@ class Workload:
 
 WORKLOADS = {
     "ppo": Workload("train.parquet", f"{PPO} {FIXED_LENGTH}", "torch_ppo.py --mini-batch 8 --ignore-eos"),
-    "offline": Workload("solutions.parquet", PPO, "torch_ppo.py --mini-batch 8"),
+    "offline": Workload("solutions.parquet", f"{PPO} data.truncation=right", "torch_ppo.py --mini-batch 8"),
     "grpo": Workload("train.parquet", f"{GRPO} {FIXED_LENGTH}", "trl_grpo.py"),
     "sft": Workload("sft.jsonl", "objective=sft", f"{TRL} --objective sft --batch 16 --micro-batch 2"),
     "dpo": Workload("dpo.jsonl", "objective=dpo data.batch_size=8", f"{TRL} --objective dpo --batch 8 --micro-batch 1"),
