@@ -198,6 +198,7 @@ fn sampling(criterion: &mut Criterion, backend: &Backend) {
         limits: LIMITS,
         cache_bytes: 1 << 30,
         graphs: false,
+        speculate: false,
     };
     criterion
         .benchmark_group(format!("{name}/sampling"))

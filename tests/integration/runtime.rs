@@ -105,6 +105,7 @@ pub fn engine_config(temperature: f32, sequences: usize, cache_bytes: usize) -> 
         limits: BatchLimits { tokens: 100, sequences, share_prefixes: true },
         cache_bytes,
         graphs: false,
+        speculate: true,
     }
 }
 

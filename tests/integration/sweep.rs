@@ -24,12 +24,12 @@ const FEATURES: [&[&str]; 6] = [
         "distill data.train_files=chats.jsonl teacher.path=models/llama3",
     ],
     &["model.path=models/llama", "model.path=families/qwen3_5_moe", "model.path=start/adapter"],
-    &["", "model.lora_rank=2"],
+    &["", "model.lora_rank=2", "model.lora_rank=2 model.int4=true"],
     &["", "rollout.lag=1"],
     &["", "data.system_prompt=Brief. data.shuffle=false"],
     &[
         "checkpoint.minutes=1e-9",
-        "checkpoint.every=2 actor.recompute=true",
+        "checkpoint.every=2 actor.recompute=true rollout.speculate=off",
         "checkpoint.at_end=false rollout.max_sequences=3",
     ],
 ];

@@ -479,15 +479,27 @@ fn responses_with_zero_advantage_are_skipped_and_the_update_is_the_same() {
 
 #[test]
 fn an_int8_base_trains_almost_as_an_unquantized_one_and_exports_what_it_computed() {
+    check_quantized_base("model.int8", 0.03);
+}
+
+#[test]
+fn an_int4_base_trains_roughly_as_an_unquantized_one_and_exports_what_it_computed() {
+    check_quantized_base("model.int4", 0.3);
+    let both = format!("train {ONLINE} model.lora_rank=4 model.int4=true model.int8=true");
+    Sandbox::new().run_expecting_error(&both, &["model.int4", "model.int8"]);
+}
+
+/// `tolerance` limits the relative change of the metrics by the quantization that `setting` turns on.
+fn check_quantized_base(setting: &str, tolerance: f64) {
     let sandbox = Sandbox::new();
     for model in ["qwen2", "gpt2"] {
         let job = format!("{OFFLINE} model.path=models/{model} model.lora_rank=4 --plugin low_var_kl");
         let [whole, small] =
-            [false, true].map(|int8| sandbox.train(&format!("{model}-{int8}"), &format!("{job} model.int8={int8}")));
+            [false, true].map(|is_on| sandbox.train(&format!("{model}-{is_on}"), &format!("{job} {setting}={is_on}")));
         for metric in ["actor/entropy", "critic/grad_norm", "actor/grad_norm"] {
             let ratio = number(&small[1], metric) / number(&whole[1], metric);
             assert!(ratio != 1.0, "{model}: {metric} {ratio}");
-            assert!((ratio - 1.0).abs() < 0.03, "{model}: {metric} {ratio}");
+            assert!((ratio - 1.0).abs() < tolerance, "{model}: {metric} {ratio}");
         }
         assert_eq!(number(&small[0], "actor/kl_loss"), 0.0);
         let entropy = |out: &str, path: &str| {
@@ -496,7 +508,7 @@ fn an_int8_base_trains_almost_as_an_unquantized_one_and_exports_what_it_computed
             number(&steps[0], "actor/entropy")
         };
         let exported = entropy("a", "model");
-        let quantized = entropy("b", "adapter model.int8=true");
+        let quantized = entropy("b", &format!("adapter {setting}=true"));
         let unquantized = entropy("c", "adapter");
         assert!(
             (exported - quantized).abs() < 0.1 * (unquantized - quantized).abs(),
@@ -504,10 +516,9 @@ fn an_int8_base_trains_almost_as_an_unquantized_one_and_exports_what_it_computed
         );
     }
     for precision in ["float32", "bfloat16"] {
-        let job = format!(
-            "{ONLINE} model.lora_rank=4 model.int8=true rollout.recompute_log_probs=true precision={precision}"
-        );
+        let job =
+            format!("{ONLINE} model.lora_rank=4 {setting}=true rollout.recompute_log_probs=true precision={precision}");
         assert_eq!(column(&sandbox.train(precision, &job), "training/rollout_log_probs_diff_max"), [0.0; 2]);
     }
-    sandbox.run_expecting_error(&format!("train {ONLINE} model.int8=true"), &["model.lora_rank"]);
+    sandbox.run_expecting_error(&format!("train {ONLINE} {setting}=true"), &["model.lora_rank"]);
 }

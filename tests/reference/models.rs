@@ -150,6 +150,7 @@ pub fn greedy(model: &Model, prompts: &[Vec<u32>], case: &Case, end_tokens: Vec<
         max_new_tokens: doubles(&case.params["max_new_tokens"])[0] as usize,
         end_tokens,
         graphs: false,
+        speculate: false,
         limits: BatchLimits { tokens: 1024, sequences: 8, share_prefixes: true },
         cache_bytes: 1 << 30,
     };

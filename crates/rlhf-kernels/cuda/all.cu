@@ -13,6 +13,7 @@
 #include "grouped.cuh"
 #include "logits.cuh"
 #include "norm.cuh"
+#include "quantized.cuh"
 #include "rows.cuh"
 #include "sample.cuh"
 #include "sinks.cuh"

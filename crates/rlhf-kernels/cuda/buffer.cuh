@@ -51,10 +51,13 @@ DEVICE Chunk load_aligned(const float* from) {
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
 }
 
-DEVICE void store_aligned(uint16_t* to, const Chunk& chunk) {
+// Rounds a chunk to bfloat16.
+DEVICE uint4 pack_chunk(const Chunk& chunk) {
     const float* x = chunk.at;
-    *(uint4*)to = {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]), pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7])};
+    return {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]), pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7])};
 }
+
+DEVICE void store_aligned(uint16_t* to, const Chunk& chunk) { *(uint4*)to = pack_chunk(chunk); }
 
 // Loads the chunk at `offset`. Only the first `count` elements are read, and the rest are zero.
 DEVICE Chunk load(Buffer buffer, size_t offset, uint32_t count) {

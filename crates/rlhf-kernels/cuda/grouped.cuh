@@ -42,14 +42,14 @@ constexpr uint32_t GROUP_TILES = 4;
 // Multiplies the warp's 16 columns of weights, as the left operand, by `TILES` tiles of 8 rows of `a`. `upper` and
 // `lower` are this lane's two columns. Each lane loads eight consecutive terms. That permutes the terms, which is
 // harmless because both operands are permuted alike.
-template <uint32_t TILES>
-DEVICE void multiply_rows(float (&sums)[GROUP_TILES][4], const uint16_t* upper, const uint16_t* lower,
-                          const uint16_t* a, uint32_t rows, uint32_t terms) {
+template <uint32_t TILES, typename Column>
+DEVICE void multiply_rows(float (&sums)[GROUP_TILES][4], Column upper, Column lower, const uint16_t* a, uint32_t rows,
+                          uint32_t terms) {
     uint32_t lane = threadIdx.x % WARP;
     for (uint32_t step = 0; step < terms / (4 * CHUNK); step++) {
         uint32_t term = (4 * step + lane % 4) * CHUNK;
-        uint4 top = *(const uint4*)(upper + term);
-        uint4 bottom = *(const uint4*)(lower + term);
+        uint4 top = upper.load_chunk(term);
+        uint4 bottom = lower.load_chunk(term);
         UNROLL for (uint32_t tile = 0; tile < TILES; tile++) {
             uint4 x = *(const uint4*)(a + size_t(min(8 * tile + lane / 4, rows - 1)) * terms + term);
             mma(sums[tile], {top.x, bottom.x, top.y, bottom.y}, x.x, x.y);
@@ -58,23 +58,23 @@ DEVICE void multiply_rows(float (&sums)[GROUP_TILES][4], const uint16_t* upper, 
     }
 }
 
-// The kernel for bfloat16. Each column's terms must be contiguous, and their number a multiple of 32.
-KERNEL matmul_groups_fast(Buffer c, Buffer rows, Stack stack, Grouping groups) {
+// Multiplies this block's group on tensor cores. `weights(column)` returns an object with a `load_chunk`.
+template <typename Weights>
+DEVICE void multiply_group_fast(Buffer c, Buffer rows, Weights weights, uint32_t terms, uint32_t columns,
+                                const Grouping& groups) {
     uint32_t lane = threadIdx.x % WARP;
     uint32_t end = groups.start(blockIdx.y + 1);
-    uint32_t columns = stack.columns;
     uint32_t column = (blockIdx.x * blockDim.x + threadIdx.x) / WARP * 16 + lane / 4;
     if (column - lane / 4 >= columns) return;
-    const uint16_t* b = (const uint16_t*)stack.b.data + blockIdx.y * stack.group_stride;
-    const uint16_t* upper = b + min(column, columns - 1) * stack.terms;
-    const uint16_t* lower = b + min(column + 8, columns - 1) * stack.terms;
+    auto upper = weights(min(column, columns - 1));
+    auto lower = weights(min(column + 8, columns - 1));
     for (uint32_t first = groups.start(blockIdx.y); first < end; first += 8 * GROUP_TILES) {
         float sums[GROUP_TILES][4] = {};
-        const uint16_t* a = (const uint16_t*)rows.data + first * stack.terms;
+        const uint16_t* a = (const uint16_t*)rows.data + size_t(first) * terms;
         // The number of tiles is chosen here, so that the loop over the terms has no branch.
-        if (end - first <= 8) multiply_rows<1>(sums, upper, lower, a, end - first, stack.terms);
-        else if (end - first <= 16) multiply_rows<2>(sums, upper, lower, a, end - first, stack.terms);
-        else multiply_rows<GROUP_TILES>(sums, upper, lower, a, end - first, stack.terms);
+        if (end - first <= 8) multiply_rows<1>(sums, upper, lower, a, end - first, terms);
+        else if (end - first <= 16) multiply_rows<2>(sums, upper, lower, a, end - first, terms);
+        else multiply_rows<GROUP_TILES>(sums, upper, lower, a, end - first, terms);
         UNROLL for (uint32_t at = 0; at < 4 * GROUP_TILES; at++) {
             uint32_t row = first + at / 4 * 8 + lane % 4 * 2 + at % 2;
             uint32_t own = column + at / 2 % 2 * 8;
@@ -83,20 +83,43 @@ KERNEL matmul_groups_fast(Buffer c, Buffer rows, Stack stack, Grouping groups) {
     }
 }
 
-// The kernel for any layout and precision. A thread takes one column, and eight rows at a time.
-KERNEL matmul_groups_any(Buffer c, Buffer a, Stack stack, Grouping groups) {
+// Multiplies this block's group by `weight(term, column)`. A thread takes one column, and eight rows at a time.
+template <typename Weight>
+DEVICE void multiply_group_any(Buffer c, Buffer a, Weight weight, uint32_t terms, uint32_t columns,
+                               const Grouping& groups) {
     uint32_t column = blockIdx.x * blockDim.x + threadIdx.x;
     uint32_t end = groups.start(blockIdx.y + 1);
-    if (column >= stack.columns) return;
-    size_t start = blockIdx.y * stack.group_stride + column * stack.column_stride;
+    if (column >= columns) return;
     for (uint32_t first = groups.start(blockIdx.y); first < end; first += CHUNK) {
         Chunk sums = {};
-        for (uint32_t term = 0; term < stack.terms; term++) {
-            float weight = load_scalar(stack.b, start + term * stack.term_stride);
-            EACH(i) if (first + i < end) sums.at[i] += weight * load_scalar(a, (first + i) * stack.terms + term);
+        for (uint32_t term = 0; term < terms; term++) {
+            float factor = weight(term, column);
+            EACH(i) if (first + i < end) sums.at[i] += factor * load_scalar(a, size_t(first + i) * terms + term);
         }
-        EACH(i) if (first + i < end) groups.finish(c, first + i, column, stack.columns, sums.at[i]);
+        EACH(i) if (first + i < end) groups.finish(c, first + i, column, columns, sums.at[i]);
     }
+}
+
+struct Bf16Column {
+    const uint16_t* terms;
+
+    DEVICE uint4 load_chunk(uint32_t term) const { return *(const uint4*)(terms + term); }
+};
+
+// The kernel for bfloat16. Each column's terms must be contiguous, and their number a multiple of 32.
+KERNEL matmul_groups_fast(Buffer c, Buffer a, Stack stack, Grouping groups) {
+    const uint16_t* b = (const uint16_t*)stack.b.data + blockIdx.y * stack.group_stride;
+    auto column = [&](uint32_t index) { return Bf16Column{b + index * stack.terms}; };
+    multiply_group_fast(c, a, column, stack.terms, stack.columns, groups);
+}
+
+// The kernel for any layout and precision.
+KERNEL matmul_groups_any(Buffer c, Buffer a, Stack stack, Grouping groups) {
+    auto weight = [&](uint32_t term, uint32_t column) {
+        size_t offset = blockIdx.y * stack.group_stride + column * stack.column_stride + term * stack.term_stride;
+        return load_scalar(stack.b, offset);
+    };
+    multiply_group_any(c, a, weight, stack.terms, stack.columns, groups);
 }
 
 // The arguments of the weights' gradient. Each group adds `aᵀ × d`, over its own rows, to its float32 matrix.

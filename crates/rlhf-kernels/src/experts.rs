@@ -142,7 +142,7 @@ impl Stack {
     /// Divides the rows of `matrix`, which must not be transposed, equally among the groups.
     pub fn new(matrix: impl Into<Weight>, groups: usize) -> Self {
         let matrix = matrix.into();
-        Self { rows: 0..matrix.storage().dims()[0] / groups, matrix, groups, is_transposed: false }
+        Self { rows: 0..matrix.stored_dims()[0] / groups, matrix, groups, is_transposed: false }
     }
 
     /// Returns a view in which each group's matrix is transposed.
@@ -153,12 +153,12 @@ impl Stack {
     /// Returns the shape of one group's matrix.
     pub fn dims(&self) -> [usize; 2] {
         let rows = self.rows.len();
-        let columns = self.matrix.storage().dims()[1];
+        let [_, columns] = self.matrix.stored_dims();
         if self.is_transposed { [columns, rows] } else { [rows, columns] }
     }
 
-    fn rows_per_group(&self) -> usize {
-        self.matrix.storage().dims()[0] / self.groups
+    pub(crate) fn rows_per_group(&self) -> usize {
+        self.matrix.stored_dims()[0] / self.groups
     }
 
     pub(crate) fn first_row(&self, group: usize) -> usize {

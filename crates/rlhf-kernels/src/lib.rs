@@ -40,7 +40,6 @@ pub mod workspace;
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
 
-pub use cpu::int8::quantize;
 pub use cpu::{Cpu, CpuBf16, instruction_set};
 pub use decode::composed::embedding_lookup;
 pub use decode::{
@@ -58,7 +57,7 @@ pub use types::{
     Activation, AdamStep, AttentionOutput, Divergence, Gradient, Heads, NormGradients, NormKind, NormWeights, Qkv,
     Rope, Rotation, SampleRequest, SampledToken, Sampling, TokenGradient, TokenStats, TopRequest, TopTokens,
 };
-pub use weight::{Int8Matrix, Weight, WeightFormat};
+pub use weight::{Quantization, QuantizedMatrix, Weight, WeightFormat};
 
 /// Returns an error that names the condition, unless it holds. It guards the shapes that a kernel's pointer arithmetic
 /// relies on.
@@ -100,7 +99,7 @@ pub trait Kernels: Send + Sync {
     /// Returns `a [m, k] × b [k, n]` in `dtype`, which is float32 or the kernels' precision.
     ///
     /// Either operand may be a transposed view, and a dense one is first rounded to the kernels' precision. The CPU
-    /// kernels also take a `b` in float16, bfloat16 or int8, whatever their precision.
+    /// kernels also take a `b` in float16 or bfloat16, whatever their precision.
     fn matmul(&self, a: &Tensor, b: &Weight, dtype: DType) -> Result<Tensor>;
 
     /// Computes `c += scale × a × b`, with operands as for [`matmul`](Self::matmul).

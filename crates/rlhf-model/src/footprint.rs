@@ -4,7 +4,7 @@ use anyhow::Result;
 use candle_core::DType;
 use rlhf_kernels::check::ModelShape;
 use rlhf_kernels::workspace::{self, Workspace};
-use rlhf_kernels::{Heads, WeightFormat};
+use rlhf_kernels::{Heads, Quantization, WeightFormat};
 
 use crate::arch::builder::{Head, Training};
 use crate::arch::config::ModelConfig;
@@ -40,11 +40,11 @@ impl WeightBytes {
         specs: impl IntoIterator<Item = &'a ParamSpec>,
         hardware: Hardware,
         config: &ModelConfig,
-        int8: bool,
+        quantization: Option<Quantization>,
     ) -> Self {
         let mut bytes = Self { trainable: 0, frozen: 0, working: 0 };
         for spec in specs {
-            let size = working_format(spec, hardware, config, int8).bytes(spec.elements());
+            let size = working_format(spec, hardware, config, quantization).bytes(spec.elements());
             bytes.working += size;
             if spec.trainable {
                 bytes.trainable += spec.elements() as u64 * FLOAT_BYTES;
@@ -57,9 +57,14 @@ impl WeightBytes {
 }
 
 /// Returns the format that the kernels read a parameter in. A frozen parameter is also stored in it.
-fn working_format(spec: &ParamSpec, hardware: Hardware, config: &ModelConfig, int8: bool) -> WeightFormat {
-    if int8 && spec.can_be_int8(config.layers) {
-        WeightFormat::Int8
+fn working_format(
+    spec: &ParamSpec,
+    hardware: Hardware,
+    config: &ModelConfig,
+    quantization: Option<Quantization>,
+) -> WeightFormat {
+    if let Some(format) = quantization.filter(|_| spec.can_be_quantized(config.layers)) {
+        WeightFormat::Quantized(format)
     } else if !spec.trainable && config.stored_in_half && hardware.reads_as_stored() {
         // The checkpoint may be in float16 instead, which has the same size.
         WeightFormat::Dense(DType::BF16)
@@ -119,7 +124,7 @@ impl Footprint {
         let (decoder, specs) = config.build_decoder(options.head, &options.training)?;
 
         let bytes_where = |is_counted: &dyn Fn(&ParamSpec) -> bool| {
-            WeightBytes::of(specs.iter().filter(|spec| is_counted(spec)), hardware, config, options.int8)
+            WeightBytes::of(specs.iter().filter(|spec| is_counted(spec)), hardware, config, options.quantization)
         };
         let mut largest_block = bytes_where(&|spec| spec.unit == 0);
         for layer in 1..layers {

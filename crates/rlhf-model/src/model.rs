@@ -7,11 +7,12 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 use candle_core::Tensor;
 use rlhf_core::Sharded;
-use rlhf_kernels::{Cpu, Kernels, Rope};
+use rlhf_kernels::{Cpu, Kernels, Quantization, Rope};
 use serde_json::Value;
 
 use crate::arch::builder::{Head, Training};
 use crate::arch::config::ModelConfig;
+use crate::engine::ResponseHistory;
 use crate::files::reader::{StoredTensor, TensorReader};
 use crate::layers::{Decoder, Flops, RopeTable, Runtime};
 use crate::params::form::StoredForm;
@@ -39,6 +40,8 @@ pub struct Model {
     /// The last engine's decode runner with its captured graphs, which the next engine reuses. The graphs stay valid
     /// for as long as the weights keep their addresses.
     pub(crate) cached_runner: Mutex<Option<Box<dyn Any + Send>>>,
+    /// The responses that earlier engines sampled, from which speculative decoding drafts.
+    pub(crate) response_history: Mutex<ResponseHistory>,
     pub flops: Flops,
 }
 
@@ -51,8 +54,8 @@ pub struct ModelOptions<'a> {
     /// Keep the weights in host memory, and copy them to the GPU only while the model is in use.
     pub offload: bool,
     pub hold: Hold,
-    /// Quantize the blocks' frozen matrices to 8 bits. This requires the CPU, and weights that are not sharded.
-    pub int8: bool,
+    /// The format of the blocks' frozen matrices. Quantized weights cannot be sharded, and are never offloaded.
+    pub quantization: Option<Quantization>,
     pub kernels: Arc<dyn Kernels>,
     /// A model that was loaded from the same folder. Its frozen tensors are shared rather than loaded again.
     pub share: Option<&'a Model>,
@@ -67,7 +70,7 @@ impl ModelOptions<'_> {
             recompute: false,
             offload: false,
             hold: Hold::Nothing,
-            int8: false,
+            quantization: None,
             kernels: Arc::new(Cpu),
             share: None,
             ranks: Ranks::default(),
@@ -132,11 +135,12 @@ impl Model {
         options: &ModelOptions,
         stored: impl FnMut(&ParamSpec, &ParamLayout) -> Result<Option<Tensor>>,
     ) -> Result<Self> {
-        let ModelOptions { head, training, recompute, offload, hold, int8, kernels, share, ranks } = options.clone();
+        let ModelOptions { head, training, recompute, offload, hold, quantization, kernels, share, ranks } =
+            options.clone();
         let config = config.partitioned(ranks.partition())?;
         let (decoder, mut specs) = config.build_decoder(head, &training)?;
         for spec in &mut specs {
-            spec.is_int8 = int8 && spec.can_be_int8(config.layers);
+            spec.quantization = quantization.filter(|_| spec.can_be_quantized(config.layers));
         }
         let forms = specs.iter().map(|spec| spec.forms.clone()).collect();
         let seed = if let Training::Lora(lora) = &training { lora.seed } else { 0 };
@@ -144,7 +148,7 @@ impl Model {
         let placement = ParamPlacement { kernels, ranks, offload };
         let mut params = ParamStore::new(specs, placement, share.map(|other| &other.params), rng, stored)?;
         params.hold = hold;
-        if head == Head::Language && !int8 {
+        if head == Head::Language && quantization.is_none() {
             params.fusable = decoder.blocks.iter().map(|block| block.fusable_weights().collect()).collect();
         }
         if share.is_none() {
@@ -177,6 +181,7 @@ impl Model {
             ropes,
             router_loss_weight: 0.0,
             cached_runner: Mutex::default(),
+            response_history: Mutex::default(),
             flops: Flops::default(),
         })
     }

@@ -14,6 +14,7 @@ use crate::layers::{CoreAttention, Mixer};
 pub struct ModelUse {
     pub trains: bool,
     pub samples: bool,
+    pub is_quantized: bool,
 }
 
 /// The operations of one kind of layer. Each field has names that are separated by spaces.
@@ -35,6 +36,7 @@ const ROTARY: Operations = Operations { forward: "rotation rotate", backward: ""
 const SINKS: Operations = Operations { forward: "sink", backward: "sink_backward", sampling: "" };
 const GROUPED: Operations = Operations { forward: "matmul_groups", backward: "matmul_groups_backward", sampling: "" };
 const GROUPED_BIASES: Operations = Operations { forward: "add_groups", backward: "add_groups_backward", sampling: "" };
+const QUANTIZED: Operations = Operations { forward: "matmul_quantized", backward: "", sampling: "" };
 const ROUTER: Operations =
     Operations { forward: "route combine", backward: "route_backward combine_backward", sampling: "dispatch" };
 const CONVOLUTION: Operations = Operations { forward: "convolve", backward: "convolve_backward", sampling: "" };
@@ -59,6 +61,9 @@ impl ModelConfig {
     pub fn operations(&self, usage: ModelUse) -> Result<BTreeSet<&'static str>> {
         let (decoder, _) = self.build_decoder(Head::Value, &Training::Frozen)?;
         let mut kinds = vec![ALWAYS];
+        if usage.is_quantized {
+            kinds.push(QUANTIZED);
+        }
         for block in &decoder.blocks {
             kinds.extend(match &block.mixer.layer {
                 Mixer::Attention(attention) => attention_operations(&attention.attend),

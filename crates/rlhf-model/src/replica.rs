@@ -12,7 +12,7 @@ use rlhf_kernels::Kernels;
 use crate::cluster::Cluster;
 use crate::model::Model;
 use crate::params::shard::assemble;
-use crate::params::{ParamLayout, ParamStore, Parameter};
+use crate::params::{ParamId, ParamLayout, ParamStore, Parameter};
 
 /// A snapshot of a model's trainable weights, in the layout of a replica. Frozen parameters are `None`.
 pub struct ReplicaWeights(Vec<Option<Tensor>>);
@@ -32,7 +32,7 @@ impl Model {
             let allocate = || Tensor::zeros(shape, self.params.working_dtype(index), kernels.device());
             let value = if original.trainable {
                 allocate()?
-            } else if kernels.gpu().is_some() {
+            } else if kernels.gpu().is_some() && !self.params.is_quantized(ParamId(index)) {
                 let value = allocate()?;
                 let snapshot = snapshot(&self.params, index)?;
                 synchronize(self.kernels())?;
@@ -44,7 +44,7 @@ impl Model {
             };
             all.push(Parameter { name: original.name.clone(), value, trainable: false });
         }
-        let mut params = self.params.replica(all, places, cluster.kernels.clone(), cluster.ranks);
+        let mut params = self.params.replica(all, places, cluster.kernels.clone(), cluster.ranks)?;
         if kernels.gpu().is_some() {
             params.fusable = self.params.fusable.clone();
             params.fuse_frozen()?;

@@ -189,6 +189,12 @@ impl Sampler {
         metrics.set("perf/sampling/prompt_passes", sum(|call| call.prefills as f64));
         metrics.set("perf/sampling/prompt_tokens", sum(|call| call.prefill_tokens as f64));
         metrics.set("perf/sampling/preemptions", sum(|call| call.preemptions as f64));
+        let draft_tokens = sum(|call| call.draft_tokens as f64);
+        metrics.set("perf/sampling/draft_tokens", draft_tokens);
+        if draft_tokens > 0.0 {
+            let accepted = sum(|call| call.accepted_draft_tokens as f64);
+            metrics.set("perf/sampling/draft_acceptance_rate", accepted / draft_tokens);
+        }
         let decode_steps = sum(|call| call.steps as f64);
         if decode_steps > 0.0 {
             metrics.set("perf/sampling/at_once", sum(|call| call.rows as f64) / decode_steps);

@@ -1,7 +1,8 @@
 //! Converts the settings into the options that `rlhf-model` takes. Loading and estimating both go through here.
 
+use rlhf_kernels::Quantization;
 use rlhf_model::{BatchLimits, EngineConfig, Hardware, Head, Hold, Lora, ModelOptions, Sampling, Training};
-use rlhf_settings::{Learning, Objective, Recompute, Settings};
+use rlhf_settings::{Learning, Objective, Recompute, Settings, Speculate};
 use rlhf_track::statistics::GB;
 
 use crate::spec::Role;
@@ -43,6 +44,7 @@ pub fn engine_config(settings: &Settings, hardware: Hardware) -> EngineConfig {
         limits: BatchLimits { sequences, ..micro_batch_limits(&settings.actor.learning, settings, hardware) },
         cache_bytes: cache_bytes as usize,
         graphs: hardware.is_gpu() && settings.gpu.graphs,
+        speculate: rollout.speculate == Speculate::Auto,
     }
 }
 
@@ -59,7 +61,16 @@ pub(crate) fn model_options(role: Role, settings: &Settings) -> ModelOptions<'st
 
 /// Returns the options of the model in a command that trains nothing.
 pub(crate) fn inference_options(settings: &Settings) -> ModelOptions<'static> {
-    ModelOptions { int8: settings.model.int8, ..ModelOptions::new(Head::Language, Training::Frozen) }
+    ModelOptions { quantization: quantization(settings), ..ModelOptions::new(Head::Language, Training::Frozen) }
+}
+
+/// Returns the format of the frozen base model's matrices, if they are quantized.
+pub(crate) fn quantization(settings: &Settings) -> Option<Quantization> {
+    match (settings.model.int4, settings.model.int8) {
+        (true, _) => Some(Quantization::Int4),
+        (_, true) => Some(Quantization::Int8),
+        _ => None,
+    }
 }
 
 /// Returns a trained model's LoRA rank, which is 0 if it has no adapters.
@@ -83,7 +94,7 @@ fn trained_options(role: Role, head: Head, settings: &Settings) -> ModelOptions<
         recompute: learning.recompute == Recompute::Set(true),
         hold: hold(learning),
         offload: learning.param_offload,
-        int8: model.int8,
+        quantization: quantization(settings),
         ..ModelOptions::new(head, training)
     }
 }

@@ -3,10 +3,10 @@
 
 use serde_json::json;
 
-use super::{ON_GPU, count, take_trace, with_wide_model};
+use super::{ON_GPU, count, dumped_responses, resize, take_trace, with_wide_model};
 use crate::agents::serving::RlhfServer;
 use crate::common::{Sandbox, column};
-use crate::{ONLINE, VAL, without_timing};
+use crate::{OFFLINE, ONLINE, VAL, without_timing};
 
 fn is_launch(line: &&String) -> bool {
     ["kernel ", "candle ", "cublas"].iter().any(|start| line.starts_with(start))
@@ -177,5 +177,50 @@ fn prefill_over_the_prefix_cache_agrees_with_the_cpu() {
             top_logprobs.values().next().unwrap().as_f64().unwrap()
         };
         assert!((likeliest(&got) - likeliest(&want)).abs() < 0.02, "{got}\n{want}");
+    }
+}
+
+#[test]
+#[ignore = "needs `scripts/cuda check`"]
+fn drafts_are_verified_inside_the_graphs() {
+    let sandbox = with_wide_model("qwen2", 2);
+    let job = format!(
+        "{ONLINE} {ON_GPU} precision=float32 model.path=wide --plugin gae trainer.steps=1 \
+         data.batch_size=2 rollout.n=1 rollout.temperature=0.01 rollout.ignore_eos=true data.max_response_length=60"
+    );
+    let [auto, off] = ["auto", "off"].map(|mode| {
+        sandbox.train(mode, &format!("{job} rollout.speculate={mode} rollout.dump_dir={mode}/dump"));
+        take_trace(&sandbox)
+    });
+    let graphs = [&auto, &off].map(|trace| count(trace, "graph"));
+    assert!(graphs[0] < graphs[1] * 3 / 4, "{graphs:?}");
+    assert_eq!(count(&auto, "capture"), count(&off, "capture"));
+    assert_eq!(dumped_responses(&sandbox, "auto", 1), dumped_responses(&sandbox, "off", 1));
+}
+
+#[test]
+#[ignore = "needs `scripts/cuda check`"]
+fn a_quantized_base_decodes_in_a_graph_and_learns_what_the_cpu_does() {
+    for (format, family, extra) in
+        [("int8", "qwen2", "rollout.lag=1"), ("int4", "qwen2", ""), ("int4", "qwen3_moe", "")]
+    {
+        let sandbox = Sandbox::new().on_emulated_gpu();
+        let folder = if family == "qwen2" { "models/qwen2".into() } else { sandbox.add_family(family) };
+        resize(&sandbox, &folder, &json!({"hidden_size": 64, "head_dim": 64}));
+        let model = format!("model.path={folder} model.lora_rank=4 model.{format}=true --plugin grpo");
+
+        let online = format!("{ONLINE} {ON_GPU} {model} {extra} data.batch_size=2 rollout.recompute_log_probs=true");
+        let steps = sandbox.train("online", &online);
+        let trace = take_trace(&sandbox);
+        assert!(column(&steps, "training/rollout_log_probs_diff_max")[0] < 0.03, "{format} {family}");
+        assert!(count(captures(&trace)[0], &format!("kernel matmul_{format}_fast")) > 0, "{format} {family}");
+        assert_eq!(count(captures(&trace)[0], "allocation"), 0);
+
+        let offline = format!("{OFFLINE} {model} trainer.steps=1 data.batch_size=4 precision=float32");
+        let [cpu, gpu] = ["cpu", "cuda"].map(|device| sandbox.train(device, &format!("{offline} device={device}")));
+        for metric in ["actor/entropy", "actor/grad_norm"] {
+            let ratio = column(&gpu, metric)[0] / column(&cpu, metric)[0];
+            assert!((ratio - 1.0).abs() < 1e-3, "{format} {family}: {metric} {ratio}");
+        }
     }
 }

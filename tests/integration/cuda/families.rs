@@ -46,8 +46,11 @@ fn a_decode_step_is_one_graph_launch_and_the_sampler_agrees_with_the_trainer() {
         );
 
         // The self-check skips the operations that a model does not list, so the run must never call one of those.
-        let used =
-            ModelConfig::read(&sandbox.path(&folder)).unwrap().operations(ModelUse { trains: true, samples: true });
+        let used = ModelConfig::read(&sandbox.path(&folder)).unwrap().operations(ModelUse {
+            trains: true,
+            samples: true,
+            is_quantized: false,
+        });
         let used = used.unwrap();
         let unused = Vec::from_iter(operations().filter(|operation| !used.contains(operation))).join(",");
         sandbox.train("without", &format!("{job} gpu.use_reference=[{unused}]"));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use proptest::strategy::{Strategy, ValueTree};
 use proptest::test_runner::TestRunner;
-use rlhf_kernels::{Cpu, CpuBf16, Kernels};
+use rlhf_kernels::{Cpu, CpuBf16, Kernels, Quantization};
 use rlhf_model::{
     EngineConfig, Footprint, GenerateOptions, Head, Model, ModelOptions, PackedBatch, Sequence, Training,
 };
@@ -61,13 +61,14 @@ fn shared_prefixes_and_activation_checkpointing_equal_separate_sequences() {
 /// One of the two KV caches is so small that responses are preempted.
 #[test]
 fn token_stats_are_bit_identical_in_any_packed_batch_and_in_the_sampler() {
-    for_each_family(4, |family, trees| {
+    for_each_family(5, |family, trees| {
         let bfloat16: Arc<dyn Kernels> = Arc::new(CpuBf16::fastest());
         let variants = [
             frozen(),
             ModelOptions { kernels: bfloat16.clone(), ..ModelOptions::new(Head::Language, Training::Full) },
             ModelOptions { kernels: bfloat16, ..ModelOptions::new(Head::Language, lora("all-linear")) },
-            ModelOptions { int8: true, kernels: Arc::new(Cpu), ..frozen() },
+            ModelOptions { quantization: Some(Quantization::Int8), kernels: Arc::new(Cpu), ..frozen() },
+            ModelOptions { quantization: Some(Quantization::Int4), kernels: Arc::new(Cpu), ..frozen() },
         ];
         for (index, (options, rows)) in variants.into_iter().zip(trees).enumerate() {
             let model = load(family, options);

@@ -1,6 +1,7 @@
 //! Every model family as actor, critic, reward model and teacher, through the real binary.
 
 mod invariants;
+mod speculation;
 mod third_party;
 
 use candle_core::DType;

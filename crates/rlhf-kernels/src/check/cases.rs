@@ -11,6 +11,7 @@ use super::experts::{
     route_backward,
 };
 use super::inputs::Logits;
+use super::quantized::matmul_quantized;
 use super::recurrent::{convolve, convolve_backward, delta_rule, delta_rule_backward};
 use super::{CheckInputs, Results};
 use crate::{
@@ -32,7 +33,7 @@ pub const CASES: &[Case] = cases! {
     activate_backward attend attend_backward attend_paged token_stats token_stats_backward sample sum_squares adamw
     embed cache_qkv concatenate recording sink sink_backward route route_backward dispatch matmul_groups
     matmul_groups_backward add_groups add_groups_backward combine combine_backward convolve convolve_backward
-    delta_rule delta_rule_backward top_tokens
+    delta_rule delta_rule_backward top_tokens matmul_quantized
 };
 
 /// Collects one field of each row into a tensor.

@@ -97,9 +97,19 @@ impl Kernels for FallbackKernels {
         self.fast.sample(logits, draws)
     }
 
+    fn matmul(&self, a: &Tensor, b: &Weight, dtype: DType) -> Result<Tensor> {
+        self.choose(b.operation_name("matmul")).matmul(a, b, dtype)
+    }
+
+    fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Weight) -> Result<()> {
+        self.choose(b.operation_name("matmul_add")).matmul_add(c, scale, a, b)
+    }
+
+    fn matmul_groups(&self, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Result<Tensor> {
+        self.choose(b.matrix.operation_name("matmul_groups")).matmul_groups(c, a, b, starts)
+    }
+
     delegate! {
-        matmul(a: &Tensor, b: &Weight, dtype: DType) -> Tensor;
-        matmul_add(c: &Tensor, scale: f32, a: &Tensor, b: &Weight) -> ();
         copy(to: &Tensor, from: &Tensor) -> ();
         add(x: &Tensor, y: &Tensor) -> ();
         add_rows(sum: &Tensor, x: &Tensor) -> ();
@@ -119,7 +129,6 @@ impl Kernels for FallbackKernels {
         sink_backward(d: &Tensor, attended: &AttentionOutput, sinks: &Tensor, d_sinks: &Tensor) -> ();
         route(logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Routes;
         route_backward(d: &Tensor, logits: &Tensor, routing: &Routing, experts: &Tensor) -> Tensor;
-        matmul_groups(c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Tensor;
         matmul_groups_backward(d_b: &Stack, a: &Tensor, d: &Tensor, starts: &[usize]) -> ();
         add_groups(x: &Tensor, biases: &Tensor, starts: &[usize]) -> ();
         add_groups_backward(sums: &Tensor, d: &Tensor, starts: &[usize]) -> ();

@@ -8,6 +8,7 @@ mod decoding;
 mod experts;
 mod fallback;
 mod inputs;
+mod quantized;
 mod recurrent;
 mod timing;
 

@@ -2,9 +2,8 @@
 //! online softmax, so the score matrix is never materialised.
 //!
 //! Each SIMD lane holds one query, and keys are read in place. The softmax therefore needs no reduction across lanes,
-//! and a shared prefix or a page of the KV cache is just another range of rows. The softmax advances in blocks of
-//! positions, wherever their rows are stored, so a token's result has the same bits in any packed batch and in the
-//! sampler.
+//! and a shared prefix is just another range of rows. The softmax advances in blocks of positions, wherever their rows
+//! are stored, so a token's result has the same bits in any packed batch and in the sampler.
 
 use std::ops::Range;
 
@@ -13,32 +12,14 @@ use pulp::Simd;
 use rayon::prelude::*;
 
 use super::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
-use super::element::{Element, Precision, with_precision};
 use super::memory::{Scratch, SharedPtr, UninitTensor, read};
-use super::simd::{exp, prefetch};
+use super::simd::exp;
 use super::tile::{Lanes, Matrix, as_floats_mut, as_panel_mut, product};
 use crate::require;
-use crate::{AttentionOutput, Heads, PageTables, Qkv, Segment};
+use crate::{AttentionOutput, Heads, Qkv, Segment};
 
 /// The number of key positions that are scored at a time.
 pub const KEY_BLOCK: usize = 96;
-
-/// Causal attention over a packed batch.
-pub fn packed(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<AttentionOutput> {
-    require!(input.key.dim(0)? == input.query.dim(0)?);
-    forward::<f32>(input, heads, segments, true)
-}
-
-/// Attention for one decode step. The queries are float32, and the paged KV cache is float32 or bfloat16.
-pub fn paged(input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput> {
-    with_precision!(input.key.dtype(), |T| forward::<T>(input, heads, &segments_of(pages), false))
-}
-
-/// Describes a decode step as segments: each sequence has one query, whose context is its slots in the KV cache.
-pub fn segments_of(pages: &PageTables) -> Vec<Segment> {
-    let segment = |row: usize| Segment { rows: row..row + 1, context: pages.slots(row).collect() };
-    (0..pages.sequences()).map(segment).collect()
-}
 
 /// The queries, keys and values as slices.
 #[derive(Clone, Copy)]
@@ -98,16 +79,15 @@ impl<'a> QueryTile<'a> {
             .map(move |query| query / self.group_size * self.heads.query + first_head + query % self.group_size)
     }
 
-    /// Returns the keys that any query of the tile attends to, in order of position. If `causal` is set, they include
-    /// the segment's own rows.
-    pub fn keys(&self, causal: bool) -> Vec<KeyRange> {
+    /// Returns the keys that any query of the tile attends to, in order of position.
+    pub fn keys(&self) -> Vec<KeyRange> {
         let start = self.segment.rows.start;
-        let own_rows = causal.then(|| start..self.queries.end.div_ceil(self.group_size));
+        let own_rows = start..self.queries.end.div_ceil(self.group_size);
         let first_query_position = self.position + self.queries.start / self.group_size - start;
-        let first_visible = self.heads.window_start(first_query_position + usize::from(causal));
+        let first_visible = self.heads.window_start(first_query_position + 1);
         let mut ranges = Vec::new();
         let mut position = 0;
-        for mut rows in self.segment.context.iter().cloned().chain(own_rows) {
+        for mut rows in self.segment.context.iter().cloned().chain([own_rows]) {
             let skipped = first_visible.saturating_sub(position).min(rows.len());
             rows.start += skipped;
             position += skipped;
@@ -183,10 +163,12 @@ pub unsafe fn store_lanes(
     }
 }
 
-fn forward<T: Precision>(input: &Qkv, heads: Heads, segments: &[Segment], causal: bool) -> Result<AttentionOutput> {
+/// Causal attention over a packed batch.
+pub fn packed(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<AttentionOutput> {
+    require!(input.key.dim(0)? == input.query.dim(0)?);
     let tokens = input.tokens(heads, segments)?;
     let query = read(&input.query)?;
-    let key = read::<T>(&input.key)?;
+    let key = read(&input.key)?;
     let value = read(&input.value)?;
     let inputs = QkvRows { query: &query, key: &key, value: &value, heads };
     let mut output = UninitTensor::new(input.query.shape());
@@ -195,9 +177,9 @@ fn forward<T: Precision>(input: &Qkv, heads: Heads, segments: &[Segment], causal
     let log_sum_exp_ptr = log_sum_exp.shared();
 
     let (lanes, _) = vector_shape();
-    let vectors = if !causal && heads.queries_per_kv_head() <= lanes { 1 } else { 2 };
+    let vectors = 2;
     QueryTile::all(segments, heads, lanes * vectors).into_par_iter().for_each(|tile| {
-        let task = ForwardTask { inputs, tile, causal, output: output_ptr, log_sum_exp: log_sum_exp_ptr };
+        let task = ForwardTask { inputs, tile, output: output_ptr, log_sum_exp: log_sum_exp_ptr };
         dispatch_tiled(here!(), vectors, task);
     });
     // SAFETY: the segments cover the tokens, and the tiles cover every head of each segment.
@@ -205,23 +187,21 @@ fn forward<T: Precision>(input: &Qkv, heads: Heads, segments: &[Segment], causal
 }
 
 /// Computes the output of one tile of queries.
-struct ForwardTask<'a, T> {
-    inputs: QkvRows<'a, T>,
+struct ForwardTask<'a> {
+    inputs: QkvRows<'a>,
     tile: QueryTile<'a>,
-    causal: bool,
     output: SharedPtr,
     log_sum_exp: SharedPtr,
 }
 
-impl<T: Element> Tiled for ForwardTask<'_, T> {
+impl Tiled for ForwardTask<'_> {
     #[inline(always)]
     fn run<S: Simd, const V: usize>(self, simd: S) {
-        let Self { inputs: QkvRows { query, key, value, heads }, tile, causal, .. } = self;
+        let Self { inputs: QkvRows { query, key, value, heads }, tile, .. } = self;
         let lanes = V * S::F32_LANES;
         let size = heads.size;
         let kv_rows = |data, rows: &Range<usize>| head_rows(data, heads.key_width(), tile.key_head, size, rows);
         let mut scratch = Scratch::take();
-        let mut conversion_scratch = Scratch::take();
         let (queries, rest) = as_panel_mut::<S, V>(scratch.floats((2 * size + KEY_BLOCK) * lanes)).split_at_mut(size);
         let (output_sums, scores) = rest.split_at_mut(size);
         load_lanes(as_floats_mut::<S, V>(queries), lanes, query, tile.head_indices(), heads.scale);
@@ -230,8 +210,7 @@ impl<T: Element> Tiled for ForwardTask<'_, T> {
         // The maximum starts finite, because a sliding window may hide a whole block from some lanes, and -∞ minus -∞
         // is NaN.
         let mut softmax = OnlineSoftmax { max: [simd.splat_f32s(f32::MIN); V], sum: [simd.splat_f32s(0.0); V] };
-        let key_ranges = tile.keys(causal);
-        let mut upcoming = key_ranges.iter().skip(1);
+        let key_ranges = tile.keys();
         for block in key_ranges.chunk_by(|_, next| next.position % KEY_BLOCK > 0) {
             let first = block[0].position;
             let mut filled = 0;
@@ -239,26 +218,12 @@ impl<T: Element> Tiled for ForwardTask<'_, T> {
                 let KeyRange { position, rows: keys } = range;
                 let offset = position - first;
                 filled = offset + keys.len();
-                if !causal {
-                    // The KV cache is far larger than the CPU's caches, and its pages are scattered.
-                    prefetch_rows(kv_rows(value, keys));
-                    if let Some(next) = upcoming.next() {
-                        prefetch_rows(kv_rows(key, &next.rows));
-                    }
-                }
-                product::<S, V, false>(
-                    simd,
-                    kv_rows(key, keys).widened(&mut conversion_scratch),
-                    queries,
-                    &mut scores[offset..filled],
-                );
-                if causal {
-                    tile.mask(range, as_floats_mut::<S, V>(&mut scores[offset..filled]), lanes);
-                }
+                product::<S, V, false>(simd, kv_rows(key, keys), queries, &mut scores[offset..filled]);
+                tile.mask(range, as_floats_mut::<S, V>(&mut scores[offset..filled]), lanes);
             }
             softmax.update(simd, &mut scores[..filled], output_sums);
             for KeyRange { position, rows: keys } in block {
-                let values = kv_rows(value, keys).widened(&mut conversion_scratch);
+                let values = kv_rows(value, keys);
                 product::<S, V, true>(
                     simd,
                     values.transposed(),
@@ -275,21 +240,12 @@ impl<T: Element> Tiled for ForwardTask<'_, T> {
         }
         let max: &[f32] = bytemuck::cast_slice(&softmax.max);
         let sum: &[f32] = bytemuck::cast_slice(&softmax.sum);
-        // SAFETY: `forward` checked that the segments lie within the outputs, and each head belongs to one tile.
+        // SAFETY: `packed` checked that the segments lie within the outputs, and each head belongs to one tile.
         unsafe {
             store_lanes(as_floats_mut::<S, V>(output_sums), lanes, self.output, tile.head_indices(), 1.0);
             for (lane, head_index) in tile.head_indices().enumerate() {
                 self.log_sum_exp.at(head_index).write(max[lane] + sum[lane].ln());
             }
-        }
-    }
-}
-
-#[inline(always)]
-fn prefetch_rows<T>(matrix: Matrix<T>) {
-    for row in 0..matrix.rows {
-        for column in (0..matrix.columns).step_by(64 / size_of::<T>()) {
-            prefetch(matrix.data.as_ptr().wrapping_add(row * matrix.row_stride + column));
         }
     }
 }

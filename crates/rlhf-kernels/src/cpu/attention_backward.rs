@@ -150,7 +150,7 @@ impl Tiled for QueryGradientTask<'_> {
         load_lanes(floats(log_sum_exp), lanes, saved.log_sum_exp, tile.head_indices(), 1.0);
         load_lanes(floats(delta), lanes, saved.delta, tile.head_indices(), 1.0);
 
-        for range in &tile.keys(true) {
+        for range in &tile.keys() {
             let keys = &range.rows;
             let weights = &mut weights[..keys.len()];
             let d_scores = &mut d_scores[..keys.len()];

@@ -54,8 +54,15 @@ pub(super) use here;
 pub fn dispatch<Site: CallSite, Op: WithSimd>(_: Site, op: Op) -> Op::Output {
     #[cfg(test)]
     match EMULATED.get() {
-        Some(Emulated::FourLanes) => return Site::baseline(pulp::Scalar128b, op),
-        Some(Emulated::SixteenLanes) => return Site::baseline(pulp::Scalar512b, op),
+        Some(Emulated::Neon) => return Site::baseline(pulp::Scalar128b, op),
+        Some(Emulated::Avx2) => {
+            #[cfg(target_arch = "x86_64")]
+            if let Some(simd) = pulp::x86::V3::try_new() {
+                // SAFETY: pulp has detected every feature that the function enables.
+                return unsafe { Site::avx2(simd, op) };
+            }
+        }
+        Some(Emulated::Avx512) => return Site::baseline(pulp::Scalar512b, op),
         None => {}
     }
     match Arch::new() {
@@ -77,6 +84,20 @@ pub fn dispatch<Site: CallSite, Op: WithSimd>(_: Site, op: Op) -> Op::Output {
 #[inline(always)]
 pub fn vectorized<R>(site: impl CallSite, work: impl FnOnce() -> R) -> R {
     dispatch(site, work)
+}
+
+/// Returns the token for AVX-512's intrinsics, if that is the instruction set `S`. The test costs nothing at run time.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub fn as_avx512<S: Simd>(simd: S) -> Option<pulp::x86::V4> {
+    (&simd as &dyn std::any::Any).downcast_ref().copied()
+}
+
+/// Returns the token for AVX2's intrinsics, if that is the instruction set `S`.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub fn as_avx2<S: Simd>(simd: S) -> Option<pulp::x86::V3> {
+    (&simd as &dyn std::any::Any).downcast_ref().copied()
 }
 
 /// The name of the selected instruction set.
@@ -138,8 +159,10 @@ pub fn dispatch_tiled(site: impl CallSite, vectors: usize, work: impl Tiled) {
 #[cfg(test)]
 #[derive(Clone, Copy, Debug)]
 pub enum Emulated {
-    FourLanes,
-    SixteenLanes,
+    Neon,
+    /// This one uses the real instructions, if the CPU has them.
+    Avx2,
+    Avx512,
 }
 
 #[cfg(test)]

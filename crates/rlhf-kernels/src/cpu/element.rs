@@ -2,11 +2,15 @@
 
 use candle_core::{CpuStorage, WithDType};
 use half::{bf16, f16};
+use pulp::Simd;
 
 /// A type that weights can be stored in: float32, bfloat16 or float16.
 pub trait Element: Copy + Send + Sync + 'static {
     /// Converts to float32, which is exact.
     fn widen(self) -> f32;
+
+    /// Converts element `part` of each 32-bit word to float32.
+    fn widen_lanes<S: Simd>(simd: S, words: S::u32s, part: usize) -> S::f32s;
 
     /// Returns the slice itself if it is already float32.
     fn as_floats(_: &[Self]) -> Option<&[f32]> {
@@ -20,6 +24,11 @@ impl Element for f32 {
         self
     }
 
+    #[inline(always)]
+    fn widen_lanes<S: Simd>(simd: S, words: S::u32s, _: usize) -> S::f32s {
+        simd.transmute_f32s_u32s(words)
+    }
+
     fn as_floats(values: &[f32]) -> Option<&[f32]> {
         Some(values)
     }
@@ -29,6 +38,14 @@ impl Element for bf16 {
     #[inline(always)]
     fn widen(self) -> f32 {
         f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+
+    #[inline(always)]
+    fn widen_lanes<S: Simd>(simd: S, words: S::u32s, part: usize) -> S::f32s {
+        simd.transmute_f32s_u32s(match part {
+            0 => simd.wrapping_dyn_shl_u32s(words, simd.splat_u32s(16)),
+            _ => simd.and_u32s(words, simd.splat_u32s(0xffff_0000)),
+        })
     }
 }
 
@@ -42,6 +59,14 @@ impl Element for f16 {
         let magnitude = (f32::from_bits(rest) * f32::from_bits((127 + 112) << 23)).to_bits();
         let not_finite = if rest >= 0x1f << 23 { 0xff << 23 } else { 0 };
         f32::from_bits(sign | magnitude | not_finite)
+    }
+
+    #[inline(always)]
+    fn widen_lanes<S: Simd>(simd: S, mut words: S::u32s, part: usize) -> S::f32s {
+        for word in bytemuck::cast_slice_mut::<_, u32>(std::slice::from_mut(&mut words)) {
+            *word = Self::from_bits((*word >> (16 * part)) as u16).widen().to_bits();
+        }
+        simd.transmute_f32s_u32s(words)
     }
 }
 

@@ -49,6 +49,15 @@ pub fn read_strided<T: Precision>(tensor: &Tensor) -> Result<Elements<T, impl De
     Ok(Elements { storage, range, element: PhantomData })
 }
 
+/// Calls `work` with the bytes of a contiguous `U8` tensor.
+pub fn with_bytes<R>(tensor: &Tensor, work: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
+    let (storage, layout) = tensor.storage_and_layout();
+    match (&*storage, layout.contiguous_offsets()) {
+        (Storage::Cpu(CpuStorage::U8(bytes)), Some((start, end))) => work(&bytes[start..end]),
+        _ => bail!("expected contiguous bytes on the CPU, not {tensor:?}"),
+    }
+}
+
 /// Calls `update` with the elements of a contiguous tensor. The caller must hold no other lock on the same storage.
 pub fn write<T: Precision>(tensor: &Tensor, update: impl FnOnce(&mut [T]) -> Result<()>) -> Result<()> {
     struct WriteOp<T, F>(Cell<Option<F>>, PhantomData<T>);

@@ -8,6 +8,7 @@ mod attention;
 mod attention_backward;
 mod bfloat;
 mod convolution;
+mod decode_attention;
 mod delta;
 mod delta_backward;
 mod dispatch;
@@ -16,7 +17,7 @@ mod element;
 mod elementwise;
 mod experts;
 mod gemm;
-mod gemm_output;
+pub mod int4;
 pub mod int8;
 mod logits;
 mod memory;
@@ -27,6 +28,7 @@ mod simd;
 mod sinks;
 mod tasks;
 mod tile;
+mod transpose;
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
 

@@ -1,4 +1,4 @@
-//! Sends GEMMs and attention to the float32 tile, to the processor's bfloat16 instructions, or to the int8 kernel.
+//! Sends GEMMs and attention to the float32 tile, to the processor's bfloat16 instructions, or to a quantized GEMM.
 
 use candle_core::{DType, Result, Tensor};
 use rayon::prelude::*;
@@ -6,10 +6,10 @@ use rayon::prelude::*;
 use super::bfloat::{self, Bf16Backend};
 use super::element::Precision;
 use super::elementwise::{add, cast, zeros};
-use super::gemm_output::{Destination, GemmOutput};
+use super::gemm::output::{Destination, GemmOutput};
 use super::memory::{SharedPtr, UninitTensor, write};
-use super::{attention, attention_backward, gemm, int8};
-use crate::{AttentionOutput, Heads, PageTables, Qkv, Segments, Stack, Weight, require};
+use super::{attention, attention_backward, decode_attention, gemm, int4, int8};
+use crate::{AttentionOutput, Heads, PageTables, Qkv, Quantization, Segments, Stack, Weight, require};
 
 /// The instructions that GEMMs and attention run on.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,10 +29,11 @@ impl GemmBackend {
 
     pub fn matmul(self, a: &Tensor, b: &Weight, dtype: DType) -> Result<Tensor> {
         require!(dtype == DType::F32 || dtype == self.precision());
+        let shape = (a.dim(0)?, b.columns()?);
         match b {
-            Weight::Int8(b) => cast(&int8::matmul(1.0, a, b)?, dtype),
-            Weight::Dense(b) if dtype == DType::F32 => new_product(a, b, |c| self.multiply(Destination::F32(c), a, b)),
-            Weight::Dense(b) => new_product(a, b, |c| self.multiply(Destination::Bf16(c), a, b)),
+            Weight::Quantized(b) if b.format == Quantization::Int8 => cast(&int8::matmul(1.0, a, b)?, dtype),
+            _ if dtype == DType::F32 => new_product(shape, |c| self.multiply(Destination::F32(c), a, b)),
+            _ => new_product(shape, |c| self.multiply(Destination::Bf16(c), a, b)),
         }
     }
 
@@ -40,11 +41,11 @@ impl GemmBackend {
     pub fn matmul_into(self, c: &Tensor, scale: Option<f32>, a: &Tensor, b: &Weight) -> Result<()> {
         require!(c.dims() == [a.dim(0)?, b.columns()?] && (c.dtype() == DType::F32 || c.dtype() == self.precision()));
         match b {
-            Weight::Int8(b) => {
+            Weight::Quantized(b) if b.format == Quantization::Int8 => {
                 let product = int8::matmul(scale.unwrap_or(1.0), a, b)?;
                 if scale.is_some() { add(c, &product) } else { c.slice_set(&cast(&product, c.dtype())?, 0, 0) }
             }
-            Weight::Dense(b) => write_either_type(c, scale, |c| self.multiply(c, a, b)),
+            _ => write_either_type(c, scale, |c| self.multiply(c, a, b)),
         }
     }
 
@@ -55,19 +56,22 @@ impl GemmBackend {
             None => zeros(&(a.dim(0)?, b.dims()[1]).into(), self.precision())?,
         };
         let groups = b.split_rows(a, &c, starts)?;
-        match b.matrix {
-            // Each group may have only a few rows, so the threads divide the groups among them.
-            Weight::Dense(_) => write_either_type(&c, scale, |c| {
-                groups.par_iter().try_for_each(|group| {
-                    self.multiply(c.rows_from(starts[group.index]), &group.input, b.get(group.index)?.dense()?)
-                })
-            })?,
-            Weight::Int8(_) => {
-                for group in &groups {
-                    self.matmul_into(&group.output, scale, &group.input, &b.get(group.index)?)?;
-                }
+        // Each group may have only a few rows, so the threads divide the groups among them.
+        if matches!(&b.matrix, Weight::Quantized(matrix) if matrix.format == Quantization::Int8) {
+            let products: Vec<Tensor> = groups
+                .par_iter()
+                .map(|group| self.matmul(&group.input, &b.get(group.index)?, DType::F32))
+                .collect::<Result<_>>()?;
+            for (group, product) in groups.iter().zip(&products) {
+                add(&group.output, product)?;
             }
+            return Ok(c);
         }
+        write_either_type(&c, scale, |c| {
+            groups.par_iter().try_for_each(|group| {
+                self.multiply(c.rows_from(starts[group.index]), &group.input, &b.get(group.index)?)
+            })
+        })?;
         Ok(c)
     }
 
@@ -77,12 +81,18 @@ impl GemmBackend {
         write_product(d_b.matrix.dense()?, Some(1.0), |gradient| {
             groups.par_iter().try_for_each(|group| {
                 let destination = Destination::F32(gradient).rows_from(d_b.first_row(group.index));
-                self.multiply(destination, &group.input.t()?, &group.output)
+                self.multiply(destination, &group.input.t()?, &group.output.clone().into())
             })
         })
     }
 
-    fn multiply(self, c: Destination, a: &Tensor, b: &Tensor) -> Result<()> {
+    /// Multiplies by any weight but an int8 one, whose sums must be scaled before they reach `c`.
+    fn multiply(self, c: Destination, a: &Tensor, b: &Weight) -> Result<()> {
+        if let Weight::Quantized(b) = b {
+            require!(b.format == Quantization::Int4);
+            return int4::multiply(c, a, b);
+        }
+        let b = b.dense()?;
         let a = &cast(a, self.precision())?;
         let b = &if self == Self::Float32 { b.clone() } else { cast(b, DType::BF16)? };
         match (self, c) {
@@ -124,19 +134,18 @@ impl GemmBackend {
             return bfloat::attention::paged(backend, input, heads, pages);
         }
         let input = Qkv { query: cast(&input.query, DType::F32)?, ..input.clone() };
-        let AttentionOutput { output, log_sum_exp } = attention::paged(&input, heads, pages)?;
+        let AttentionOutput { output, log_sum_exp } = decode_attention::attend(&input, heads, pages)?;
         Ok(AttentionOutput { output: cast(&output, self.precision())?, log_sum_exp })
     }
 }
 
-/// Allocates the result of `a × b`, and has `multiply` fill it.
-fn new_product<T: Precision>(
-    a: &Tensor,
-    b: &Tensor,
+/// Allocates the result of a product, and has `multiply` fill it.
+pub fn new_product<T: Precision>(
+    (rows, columns): (usize, usize),
     multiply: impl FnOnce(GemmOutput<T>) -> Result<()>,
 ) -> Result<Tensor> {
-    let mut c = UninitTensor::new((a.dim(0)?, b.dim(1)?));
-    multiply(GemmOutput { start: c.shared(), width: b.dim(1)?, scale: 1.0, add: false })?;
+    let mut c = UninitTensor::new((rows, columns));
+    multiply(GemmOutput { start: c.shared(), width: columns, scale: 1.0, add: false })?;
     // SAFETY: the tasks of a product cover `c`, and with `add` off each writes before it reads.
     unsafe { c.finish() }
 }

@@ -82,22 +82,47 @@ impl Prefetch {
     }
 }
 
+/// The arithmetic of a tile. Its operands and sums are 32-bit words, which are held in float vectors whatever they mean.
+pub trait TileMath {
+    /// Returns `a × b + sum`.
+    fn multiply_add<S: Simd>(simd: S, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s;
+
+    /// Converts sums to float32.
+    fn finish<S: Simd, const V: usize, const R: usize>(simd: S, sums: [Lanes<S, V>; R]) -> [Lanes<S, V>; R];
+}
+
+/// The arithmetic in which each word is a float32.
+pub struct FloatMath;
+
+impl TileMath for FloatMath {
+    #[inline(always)]
+    fn multiply_add<S: Simd>(simd: S, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s {
+        simd.mul_add_e_f32s(a, b, sum)
+    }
+
+    #[inline(always)]
+    fn finish<S: Simd, const V: usize, const R: usize>(_: S, sums: [Lanes<S, V>; R]) -> [Lanes<S, V>; R] {
+        sums
+    }
+}
+
 /// Computes `a × panel`, where `a` has at most [`TILE_ROWS`] rows. If it has fewer, the remaining rows of the result
 /// repeat its last row.
 #[inline(always)]
-pub fn tile<S: Simd, const V: usize>(
+pub fn tile<S: Simd, const V: usize, M: TileMath>(
     simd: S,
     a: Matrix,
     panel: &[Lanes<S, V>],
     prefetch_next: Prefetch,
 ) -> [Lanes<S, V>; TILE_ROWS] {
-    accumulate_tile(simd, [[simd.splat_f32s(0.0); V]; TILE_ROWS], a, panel, prefetch_next)
+    let zeros = [[simd.splat_f32s(0.0); V]; TILE_ROWS];
+    M::finish(simd, accumulate_tile::<S, V, M>(simd, zeros, a, panel, prefetch_next))
 }
 
 /// Adds `a × panel` to `sums`, one term at a time. A product that is split along its inner dimension therefore has the
 /// same bits as one that is computed whole.
 #[inline(always)]
-fn accumulate_tile<S: Simd, const V: usize>(
+fn accumulate_tile<S: Simd, const V: usize, M: TileMath>(
     simd: S,
     mut sums: [Lanes<S, V>; TILE_ROWS],
     a: Matrix,
@@ -119,7 +144,7 @@ fn accumulate_tile<S: Simd, const V: usize>(
                 // SAFETY: the assertions above cover the last column of the last row.
                 let factor = simd.splat_f32s(unsafe { *starts[row].add(offset) });
                 for vector in 0..V {
-                    sums[row][vector] = simd.mul_add_e_f32s(factor, $lanes[vector], sums[row][vector]);
+                    sums[row][vector] = M::multiply_add(simd, factor, $lanes[vector], sums[row][vector]);
                 }
             }
             offset += a.column_stride;
@@ -153,7 +178,8 @@ pub fn product<S: Simd, const V: usize, const ADD: bool>(
                 *sums = out[row.min(out.len() - 1)];
             }
         }
-        let sums = accumulate_tile(simd, sums, a.rows(index * TILE_ROWS, TILE_ROWS), panel, Prefetch::none(panel));
+        let sliver = a.rows(index * TILE_ROWS, TILE_ROWS);
+        let sums = accumulate_tile::<S, V, FloatMath>(simd, sums, sliver, panel, Prefetch::none(panel));
         for (row, sums) in sums.into_iter().enumerate() {
             if let Some(out) = out.get_mut(row) {
                 *out = sums;

@@ -7,7 +7,7 @@ use super::attention_forward::window;
 use super::batch::DeviceBatch;
 use super::grouped::{Grouping, matmul_streaming};
 use super::launch::{Grid, THREADS, WARP, address, f32_pointer, launch, pointer, strided_buffer};
-use super::{Cuda, blas, convolution, delta, elementwise, experts, logits, norm, rows};
+use super::{Cuda, blas, convolution, delta, elementwise, experts, logits, norm, quantized, rows};
 use crate::workspace::max_splits;
 use crate::{CacheKind, CacheQkv, DecodeBatch, Kernels, NormKind, Op, Qkv, require};
 
@@ -45,7 +45,7 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
             unsafe { elementwise::rotation(cuda, rotation, rope, uploaded.pointers(batch, 0)?.positions) }
         }
         Op::Norm { out, x, residual, norm } => norm::forward(cuda, out, x, residual.as_ref(), norm),
-        Op::Matmul { c, a, b } => blas::gemm(cuda, 1.0, a, b.dense()?, 0.0, c),
+        Op::Matmul { c, a, b } => quantized::matmul_in_decode(cuda, c, a, b),
         Op::MatmulAdd { c, scale, a, b } => blas::gemm(cuda, *scale, a, b.dense()?, 1.0, c),
         Op::Add { x, bias } => rows::add(cuda, x, bias),
         Op::CacheQkv(op) => cache_qkv(cuda, op, batch, uploaded),
@@ -79,7 +79,8 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
             experts::dispatch(cuda, out, places, starts, x, experts, *first_expert)
         }
         Op::MatmulGroups { c, a, b, bias, starts } => {
-            let grouping = Grouping { starts: starts.as_ref(), bias: bias.as_ref(), accumulates: false };
+            let grouping =
+                Grouping { groups: b.groups, starts: starts.as_ref(), bias: bias.as_ref(), accumulates: false };
             // SAFETY: the indices are what `Dispatch` wrote earlier in the step.
             unsafe { matmul_streaming(cuda, c, a, b, grouping) }
         }

@@ -3,12 +3,12 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::Cuda;
 use super::attention_forward::TILE_THREADS;
 use super::blas::{Product, gemm_grouped};
 use super::launch::{CHUNK, Grid, WARP, address, f32_pointer, is_aligned, launch, pointer, u32_pointer};
+use super::{Cuda, quantized};
 use crate::experts::check_starts;
-use crate::{Indices, Kernels, Stack, require};
+use crate::{Indices, Kernels, Quantization, Stack, Weight, require};
 
 /// The side of a tile of the weight gradient. It must match `grouped.cuh`.
 const GRADIENT_TILE: usize = 128;
@@ -24,6 +24,7 @@ fn as_indices(starts: &[usize]) -> Indices {
 
 /// Implements [`Kernels::matmul_groups`], where the host knows the size of each group.
 pub fn matmul(cuda: &Cuda, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Result<Tensor> {
+    let b = &Stack { matrix: quantized::to_dense(cuda, &b.matrix)?.into(), ..b.clone() };
     let accumulates = c.is_some();
     let c = match c {
         Some(c) => c,
@@ -38,7 +39,8 @@ pub fn matmul(cuda: &Cuda, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[u
         gemm_grouped(cuda, f32::from(accumulates), &products)?;
     } else {
         let starts = as_indices(starts);
-        let grouping = Grouping { starts: Some(starts.tensor(cuda.device())?), bias: None, accumulates };
+        let grouping =
+            Grouping { groups: b.groups, starts: Some(starts.tensor(cuda.device())?), bias: None, accumulates };
         // SAFETY: `split_rows` has checked the starts.
         unsafe { matmul_streaming(cuda, &c, a, b, grouping) }?;
     }
@@ -47,6 +49,8 @@ pub fn matmul(cuda: &Cuda, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[u
 
 /// The arguments of the struct of the same name in `grouped.cuh`.
 pub struct Grouping<'a> {
+    /// The number of groups. If the stack has only one quantized matrix, they all use that.
+    pub groups: usize,
     /// The first row of each group, `[groups + 1]`, or `None` if the groups are of equal size.
     pub starts: Option<&'a Tensor>,
     pub bias: Option<&'a Tensor>,
@@ -60,26 +64,43 @@ pub struct Grouping<'a> {
 pub unsafe fn matmul_streaming(cuda: &Cuda, c: &Tensor, a: &Tensor, b: &Stack, grouping: Grouping) -> Result<()> {
     let [terms, columns] = b.dims();
     let rows = a.dim(0)?;
-    let matrix = b.matrix.dense()?;
-    let (height, width) = matrix.dims2()?;
-    require!(a.dims() == [rows, terms] && c.dims() == [rows, columns] && b.rows.end <= height / b.groups);
-    require!([a, matrix].iter().all(|x| x.dtype() == cuda.precision() && x.is_contiguous()));
-    let first = address(&matrix.narrow(0, b.rows.start, 1)?)?;
+    let Grouping { groups, starts, bias, accumulates } = grouping;
+    require!(a.dims() == [rows, terms] && c.dims() == [rows, columns] && b.rows.end <= b.rows_per_group());
+    require!(a.dtype() == cuda.precision());
     let is_bf16 = a.dtype() == DType::BF16;
-    let [term_stride, column_stride] = if b.is_transposed { [1, width] } else { [width, 1] };
-    let stack = [first as usize, is_bf16.into(), height / b.groups * width, term_stride, column_stride, terms, columns];
+    let (stack, [fast_kernel, any_kernel]) = match &b.matrix {
+        Weight::Dense(matrix) => {
+            require!(matrix.dtype() == cuda.precision() && matrix.is_contiguous() && groups == b.groups);
+            let width = matrix.dim(1)?;
+            let first = address(&matrix.narrow(0, b.rows.start, 1)?)? as usize;
+            let [term_stride, column_stride] = if b.is_transposed { [1, width] } else { [width, 1] };
+            let stack =
+                [first, is_bf16.into(), b.rows_per_group() * width, term_stride, column_stride, terms, columns, 0];
+            (stack.map(|word| word as u64), ["matmul_groups_fast", "matmul_groups_any"])
+        }
+        Weight::Quantized(matrix) => {
+            require!(groups == b.groups || b.groups == 1);
+            let fast_kernel = match matrix.format {
+                Quantization::Int8 => "matmul_int8_fast",
+                Quantization::Int4 => "matmul_int4_fast",
+            };
+            (quantized::stack_argument(b, matrix)?, [fast_kernel, "matmul_quantized_any"])
+        }
+    };
     let grouping = [
-        u32_pointer(grouping.starts, b.groups + 1)?.0,
-        (rows / b.groups) as u64,
-        f32_pointer(grouping.bias, b.groups * columns)?.0,
-        grouping.accumulates.into(),
+        u32_pointer(starts, groups + 1)?.0,
+        (rows / groups) as u64,
+        f32_pointer(bias, groups * columns)?.0,
+        accumulates.into(),
     ];
     let threads = 4 * WARP;
-    let is_fast = is_bf16 && b.is_transposed && terms.is_multiple_of(32) && (first | address(a)?).is_multiple_of(16);
-    let kernel = if is_fast { "matmul_groups_fast" } else { "matmul_groups_any" };
-    let grid = Grid { blocks: [columns.div_ceil(if is_fast { threads / 2 } else { threads }), b.groups], threads };
+    let first_weight = stack[0];
+    let is_fast =
+        is_bf16 && b.is_transposed && terms.is_multiple_of(32) && (first_weight | address(a)?).is_multiple_of(16);
+    let kernel = if is_fast { fast_kernel } else { any_kernel };
+    let grid = Grid { blocks: [columns.div_ceil(if is_fast { threads / 2 } else { threads }), groups], threads };
     // SAFETY: the shapes and the alignment are checked above, and the caller promises the rest.
-    unsafe { launch!(cuda, kernel, grid, c, a, stack.map(|word| word as u64), grouping) }
+    unsafe { launch!(cuda, kernel, grid, c, a, stack, grouping) }
 }
 
 /// Implements [`Kernels::matmul_groups_backward`].

@@ -31,6 +31,7 @@ pub fn first_element(tensor: &Tensor) -> Result<u64> {
     let start = match &storage.slice {
         CudaStorageSlice::F32(slice) => slice.device_ptr(slice.stream()).0,
         CudaStorageSlice::BF16(slice) => slice.device_ptr(slice.stream()).0,
+        CudaStorageSlice::U8(slice) => slice.device_ptr(slice.stream()).0,
         CudaStorageSlice::U32(slice) => slice.device_ptr(slice.stream()).0,
         CudaStorageSlice::F64(slice) => slice.device_ptr(slice.stream()).0,
         _ => bail!("the CUDA kernels cannot read {tensor:?}"),

@@ -20,6 +20,7 @@ mod grouped;
 mod launch;
 mod logits;
 mod norm;
+mod quantized;
 mod rows;
 mod scan;
 mod sinks;
@@ -100,12 +101,12 @@ impl Kernels for Cuda {
 
     fn matmul(&self, a: &Tensor, b: &Weight, dtype: DType) -> Result<Tensor> {
         let c = self.empty((a.dim(0)?, b.columns()?), dtype)?;
-        blas::gemm(self, 1.0, a, b.dense()?, 0.0, &c)?;
+        blas::gemm(self, 1.0, a, &quantized::to_dense(self, b)?, 0.0, &c)?;
         Ok(c)
     }
 
     fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Weight) -> Result<()> {
-        blas::gemm(self, scale, a, b.dense()?, 1.0, c)
+        blas::gemm(self, scale, a, &quantized::to_dense(self, b)?, 1.0, c)
     }
 
     fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()> {

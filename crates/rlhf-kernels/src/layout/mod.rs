@@ -178,6 +178,12 @@ impl PageTables<'_> {
         self.sequences[sequence].1
     }
 
+    /// Describes the decode step as segments: each sequence has one query, whose context is its slots in the KV cache.
+    pub(crate) fn segments(&self) -> Vec<Segment> {
+        let segment = |row: usize| Segment { rows: row..row + 1, context: self.slots(row).collect() };
+        (0..self.sequences()).map(segment).collect()
+    }
+
     /// Returns the ranges of rows of the KV cache that hold a sequence's tokens.
     pub(crate) fn slots(&self, sequence: usize) -> impl Iterator<Item = Range<usize>> {
         let (pages, tokens) = self.sequences[sequence];

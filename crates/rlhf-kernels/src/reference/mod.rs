@@ -71,7 +71,7 @@ impl Kernels for Reference {
 
     fn matmul(&self, a: &Tensor, b: &Weight, dtype: DType) -> Result<Tensor> {
         let rounded = |x: &Tensor| to_f32(&x.to_dtype(self.precision)?)?.contiguous();
-        rounded(a)?.matmul(&rounded(&b.to_dense()?)?)?.to_dtype(dtype)
+        rounded(a)?.matmul(&rounded(&b.to_dense()?.to_device(&self.device)?)?)?.to_dtype(dtype)
     }
 
     fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Weight) -> Result<()> {

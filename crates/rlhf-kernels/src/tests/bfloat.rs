@@ -22,7 +22,7 @@ fn every_kernel_agrees_with_its_reference_on_any_threads() {
         for kernels in &all[..if depends_on_backend { all.len() } else { 1 }] {
             let name = case.operation;
             let run = || case.results(kernels, round, Sizes::Small).unwrap();
-            let width = [None, Some(Emulated::FourLanes), Some(Emulated::SixteenLanes)][round / 4];
+            let width = [None, Some(Emulated::Neon), Some(Emulated::Avx512)][round / 4];
             let got = on_threads(1, width, run);
             let difference = difference(&got, &want, DType::BF16).unwrap();
             assert!(difference <= 1.0, "{kernels:?}, {name}, round {round}: {difference} times the tolerance");

@@ -1,8 +1,9 @@
-//! Tests the CPU kernels against the reference, at this processor's vector width and at two emulated ones. Also tests
+//! Tests the CPU kernels against the reference, at this processor's vector width and at three others. Also tests
 //! the self-check.
 
 mod bfloat;
 mod divergence;
+mod quantized;
 
 use std::sync::Arc;
 
@@ -35,7 +36,7 @@ fn every_kernel_agrees_with_its_reference_on_any_threads() {
         for round in 0..24 {
             let run = || case.results(&Cpu, round, Sizes::Small).unwrap();
             let want = case.results(&Reference::matching(&Cpu), round, Sizes::Small).unwrap();
-            for width in [None, Some(Emulated::FourLanes), Some(Emulated::SixteenLanes)] {
+            for width in [None, Some(Emulated::Neon), Some(Emulated::Avx2), Some(Emulated::Avx512)] {
                 let difference = difference(&on_threads(3, width, run), &want, DType::F32).unwrap();
                 assert!(difference <= 1.0, "{name}, round {round}, {width:?}: {difference} times the tolerance");
             }
@@ -118,11 +119,55 @@ fn a_gemm_is_correct_with_a_tall_transposed_operand() {
 #[test]
 fn a_row_of_a_gemm_does_not_depend_on_the_other_rows() {
     let rng = &mut StdRng::seed_from_u64(1);
-    let a = random(rng, &[200, 1000]);
-    let b = Weight::Dense(random(rng, &[77, 1000]).t().unwrap());
-    let all = floats(&Cpu.matmul(&a, &b, DType::F32).unwrap());
-    for rows in [1, 9, 64, 65] {
-        assert_eq!(floats(&Cpu.matmul(&a.narrow(0, 0, rows).unwrap(), &b, DType::F32).unwrap()), all[..rows * 77]);
+    // The inner dimension splits into blocks of an odd length.
+    let a = random(rng, &[200, 1002]);
+    for dtype in [DType::F32, DType::BF16, DType::F16] {
+        let b = Weight::Dense(random(rng, &[77, 1002]).to_dtype(dtype).unwrap().t().unwrap());
+        for width in [None, Some(Emulated::Neon), Some(Emulated::Avx2)] {
+            let first_rows = |rows: usize| {
+                on_threads(2, width, || floats(&Cpu.matmul(&a.narrow(0, 0, rows).unwrap(), &b, DType::F32).unwrap()))
+            };
+            let all = first_rows(200);
+            for rows in (1..=9).chain([64, 65]) {
+                assert_eq!(first_rows(rows), all[..rows * 77], "{dtype:?}, {width:?}, {rows} rows");
+            }
+        }
+    }
+}
+
+#[test]
+fn decoding_attends_with_the_bits_of_a_packed_batch_whatever_pages_are_shared() {
+    let rng = &mut StdRng::seed_from_u64(1);
+    for round in 0..40 {
+        let key_heads = rng.random_range(1..3);
+        let size = [8, 20, 64, 96][round % 4];
+        let window = (round % 3 == 0).then(|| rng.random_range(1..200));
+        let heads = Heads { window, ..Heads::new(key_heads * rng.random_range(1..9), key_heads, size) };
+
+        // Each sequence starts with some pages of the first one, and then has pages of its own.
+        let tables = Vec::from_iter((0..rng.random_range(1..7)).map(|sequence: u32| {
+            let shared = rng.random_range(0..9);
+            Vec::from_iter((0..10).map(|page| if page < shared { page } else { 10 * sequence + page }))
+        }));
+        let sequences = Vec::from_iter(tables.iter().map(|pages| (&pages[..], rng.random_range(1..=10 * PAGE_SIZE))));
+        let pages = PageTables { size: PAGE_SIZE, sequences };
+        let [key, value] = [(); 2].map(|()| random(rng, &[tables.len() * 10 * PAGE_SIZE, heads.key_width()]));
+        let input = Qkv { query: random(rng, &[tables.len(), heads.query_width()]), key, value };
+
+        let width = [None, Some(Emulated::Avx2)][round / 4 % 2];
+        let decoded = on_threads(1 + round % 2, width, || Cpu.attend_paged(&input, heads, &pages).unwrap());
+        for sequence in 0..tables.len() {
+            let tokens = pages.tokens(sequence);
+            let slots: Indices = pages.slots(sequence).flatten().collect();
+            let packed = Qkv {
+                query: Cpu.gather(&input.query, &std::iter::repeat_n(sequence, tokens).collect()).unwrap(),
+                key: Cpu.gather(&input.key, &slots).unwrap(),
+                value: Cpu.gather(&input.value, &slots).unwrap(),
+            };
+            let segments = [Segment { rows: 0..tokens, context: vec![] }].into_iter().collect();
+            let want = Cpu.attend(&packed, heads, &segments).unwrap();
+            assert_eq!(floats(&decoded.output.get(sequence).unwrap()), floats(&want.output.get(tokens - 1).unwrap()));
+        }
     }
 }
 

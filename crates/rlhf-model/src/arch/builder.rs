@@ -321,7 +321,7 @@ impl<'a> Builder<'a> {
             trainable,
             unit,
             is_precision_sensitive: false,
-            is_int8: false,
+            quantization: None,
         });
         ParamId(self.specs.len() - 1)
     }

@@ -58,8 +58,8 @@ pub struct FinishedResponse {
 /// A request that still has unfinished responses.
 struct ActiveRequest<'a> {
     stop: Option<StopCondition<'a>>,
-    /// The tokens so far of each response. A finished response's entry is empty.
-    responses: Vec<Vec<SampledToken>>,
+    /// The tokens so far of each response. A finished response's entry is `None`.
+    responses: Vec<Option<Vec<SampledToken>>>,
     unfinished: usize,
 }
 
@@ -119,7 +119,8 @@ impl<'a> Driver<'a> {
         let id = self.engine.submit(request, decoding);
         let count = request.streams.len();
         if count > 0 {
-            self.requests.insert(id, ActiveRequest { stop, responses: vec![Vec::new(); count], unfinished: count });
+            self.requests
+                .insert(id, ActiveRequest { stop, responses: vec![Some(Vec::new()); count], unfinished: count });
         }
         id
     }
@@ -162,10 +163,13 @@ impl<'a> Driver<'a> {
         for event in events {
             let (request_id, index) = event.id;
             let Some(request) = self.requests.get_mut(&request_id) else { continue };
-            request.responses[index].push(event.sampled);
+            // One step may accept several draft tokens, of which those after a stop string are dropped here.
+            let Some(tokens) = &mut request.responses[index] else { continue };
+            tokens.push(event.sampled);
             let mut finished = None;
-            if let Some(reason) = request.finish_reason(&event)? {
-                finished = Some(FinishedResponse { tokens: std::mem::take(&mut request.responses[index]), reason });
+            if let Some(reason) = finish_reason(&event, tokens, request.stop.as_ref())? {
+                finished = Some(FinishedResponse { tokens: std::mem::take(tokens), reason });
+                request.responses[index] = None;
                 self.engine.cancel(event.id);
                 request.unfinished -= 1;
                 if request.unfinished == 0 {
@@ -178,18 +182,19 @@ impl<'a> Driver<'a> {
     }
 }
 
-impl ActiveRequest<'_> {
-    /// Why the token of `event`, which has been appended to its response, ends that response, if it does.
-    fn finish_reason(&self, event: &EngineEvent) -> Result<Option<FinishReason>> {
-        let (_, index) = event.id;
-        if event.is_end_token {
-            return Ok(Some(FinishReason::EndToken));
-        }
-        if let Some(stop) = &self.stop
-            && stop(&self.responses[index])?
-        {
-            return Ok(Some(FinishReason::StopString));
-        }
-        Ok(event.is_at_limit.then_some(FinishReason::Length))
+/// Why the token of `event`, which is the last of `tokens`, ends its response, if it does.
+fn finish_reason(
+    event: &EngineEvent,
+    tokens: &[SampledToken],
+    stop: Option<&StopCondition>,
+) -> Result<Option<FinishReason>> {
+    if event.is_end_token {
+        return Ok(Some(FinishReason::EndToken));
     }
+    if let Some(stop) = stop
+        && stop(tokens)?
+    {
+        return Ok(Some(FinishReason::StopString));
+    }
+    Ok(event.is_at_limit.then_some(FinishReason::Length))
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use rand::Rng;
 use rand_chacha::ChaCha8Rng;
 use rlhf_kernels::{PAGE_SIZE, SampleRequest, slot};
 
@@ -19,8 +20,10 @@ pub struct Generation {
     pub tokens: Vec<u32>,
     /// The hash of the prompt and the response so far, for route replay.
     pub prefix_hash: PrefixHash,
+    pub prompt_hash: PrefixHash,
     pub decoding: DecodingParams,
     pub penalties: Option<Arc<Penalties>>,
+    /// The response's random stream, which [`uniform`](Self::uniform) reads.
     pub rng: ChaCha8Rng,
     /// The number of prompt tokens that were found in the prefix cache.
     pub cached_tokens: usize,
@@ -81,6 +84,24 @@ impl Prefill {
 }
 
 impl Generation {
+    /// The random number that samples the response's token `index`. A rejected draft may have used it before.
+    pub fn uniform(&mut self, index: usize) -> f64 {
+        // Each number takes two of the stream's 32-bit words. Seeking recomputes a block, so it is avoided.
+        let word = 2 * index as u128;
+        if self.rng.get_word_pos() != word {
+            self.rng.set_word_pos(word);
+        }
+        self.rng.random()
+    }
+
+    /// The most draft tokens that the next decode step can verify. They stay within the page of the last token, so a
+    /// draft never allocates, and never causes a preemption.
+    pub fn draft_room(&self) -> usize {
+        let position = self.prompt.len() + self.tokens.len() - 1;
+        let before_limit = self.decoding.max_new_tokens - self.tokens.len() - 1;
+        before_limit.min(PAGE_SIZE - 1 - position % PAGE_SIZE)
+    }
+
     /// The key of the prompt and the response so far.
     fn key(&self) -> PrefixKey<'_> {
         PrefixKey::new(&self.prompt, &self.tokens)

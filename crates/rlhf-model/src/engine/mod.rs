@@ -14,15 +14,16 @@ pub mod request;
 mod runner;
 mod scheduler;
 pub mod size;
+mod speculation;
 mod states;
 mod window;
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
-use rlhf_kernels::{DecodeOutput, PAGE_SIZE, PendingTokens, SampleRequest, SampledToken, TopRequest};
+use rlhf_kernels::{CacheKind, DecodeOutput, PAGE_SIZE, PendingTokens, SampleRequest, SampledToken, TopRequest};
 
 use crate::arch::builder::{Head, Training};
 use crate::engine::cache::KvCache;
@@ -36,6 +37,7 @@ use crate::engine::request::{
 use crate::engine::runner::DecodeRunner;
 use crate::engine::scheduler::{CACHED_TOKENS_PER_PREFILL_TOKEN, ScheduledDecode, Scheduler};
 use crate::engine::size::{CacheCost, CacheSize};
+use crate::engine::speculation::{Drafter, Drafts, MIN_DECODE_ROWS, StepCost, accepted_rows};
 use crate::footprint::{Footprint, MicroBatchSize};
 use crate::hardware::Hardware;
 use crate::model::{Model, ModelOptions};
@@ -44,6 +46,9 @@ use crate::pass::pack::{PackedBatch, Sequence};
 use crate::pass::packed::PackedForward;
 use crate::pass::routes::{RouteRecorder, SampledRoutes};
 use crate::precedence::Precedence;
+use crate::prefix::PrefixHash;
+
+pub(crate) use speculation::ResponseHistory;
 
 /// The tokens that one step sampled. The three lists have an entry for each token.
 #[derive(Default)]
@@ -56,6 +61,7 @@ struct StepOutput {
 /// A decode step that has been launched, and whose tokens the host has not read yet.
 struct LaunchedStep {
     ids: Vec<ResponseId>,
+    drafts: Vec<Option<u32>>,
     alternatives: Vec<Alternatives>,
     tokens: PendingTokens,
 }
@@ -82,7 +88,11 @@ pub struct Engine {
 impl Engine {
     pub fn new(model: &Model, config: EngineConfig, workload: Workload) -> Result<Self> {
         let longest = workload.longest.next_multiple_of(PAGE_SIZE);
-        let max_rows = config.limits.sequences.min(workload.responses);
+        // A recurrent state cannot be rolled back after a rejected draft.
+        let speculates =
+            config.speculate && !model.config.caches.iter().any(|kind| matches!(kind, CacheKind::State(_)));
+        let wanted_rows = if speculates { workload.responses.max(MIN_DECODE_ROWS) } else { workload.responses };
+        let max_rows = config.limits.sequences.min(wanted_rows);
         let use_graphs = config.graphs && model.params.holds_blocks();
         let runner = DecodeRunner::new(model, max_rows, longest / PAGE_SIZE, use_graphs)?;
 
@@ -103,8 +113,14 @@ impl Engine {
             states: tensor_group.all_reduce_min(local_size.states)?,
         };
         let cache = KvCache::new(model, size, workload.prefix_caching)?;
+        let mut scheduler = Scheduler::new(config, cache, workload.may_cancel);
+        if speculates {
+            let cost = StepCost::new(model.kernels().gpu().is_some(), model.config.routers > 0, max_rows);
+            let history = std::mem::take(&mut *model.response_history.lock().unwrap_or_else(PoisonError::into_inner));
+            scheduler.drafter = Some(Drafter::new(cost, history));
+        }
         Ok(Self {
-            scheduler: Scheduler::new(config, cache, workload.may_cancel),
+            scheduler,
             in_flight: None,
             runner,
             decoding_since: None,
@@ -158,12 +174,18 @@ impl Engine {
         Ok(events)
     }
 
-    /// Frees the KV cache, and leaves the captured graphs with the model for its next engine.
+    /// Frees the KV cache, and leaves the captured graphs and the finished responses with the model for its next engine.
     pub fn finish(mut self, model: &Model) -> Result<EngineStats> {
         self.broadcast_commands(model, Command::Finish)?;
         self.stop_decode_timer();
         drop(self.in_flight);
         self.runner.finish(model)?;
+        // On a GPU, drafts change the rounding. No checkpoint holds the history, so it would make resuming inexact.
+        if let Some(drafter) = self.scheduler.drafter
+            && model.kernels().gpu().is_none()
+        {
+            *model.response_history.lock().unwrap_or_else(PoisonError::into_inner) = drafter.history;
+        }
         Ok(self.scheduler.stats)
     }
 
@@ -221,10 +243,13 @@ impl Engine {
         self.decoding_since = Some(Instant::now());
         // The host samples the tokens of responses with penalties, so no step is launched before the last one is read.
         let has_penalties = self.scheduler.running.values().any(|response| response.penalties.is_some());
-        let ScheduledDecode { ids, rows } = match &self.in_flight {
-            Some(_) if has_penalties => ScheduledDecode::default(),
-            Some(in_flight) => self.scheduler.schedule_decode(&in_flight.ids)?,
-            None => self.scheduler.schedule_decode(&[])?,
+        // Drafts continue from the last token, so they too need the host to have read every step.
+        let drafts = if has_penalties { Drafts::new() } else { self.scheduler.draft() };
+        let is_synchronous = has_penalties || !drafts.is_empty();
+        let ScheduledDecode { ids, rows, drafts } = match &self.in_flight {
+            Some(_) if is_synchronous => ScheduledDecode::default(),
+            Some(in_flight) => self.scheduler.schedule_decode(&in_flight.ids, &drafts)?,
+            None => self.scheduler.schedule_decode(&[], &drafts)?,
         };
         let mut host_draws = Vec::new();
         if has_penalties {
@@ -237,10 +262,14 @@ impl Engine {
         if !rows.is_empty() {
             let tokens = self.runner.launch(model, &self.scheduler.cache, rows)?;
             let alternatives = self.alternatives(model, &self.runner.logits(ids.len())?, &ids, 0..)?;
-            launched = Some(LaunchedStep { ids, alternatives, tokens });
+            launched = Some(LaunchedStep { ids, drafts, alternatives, tokens });
         }
-        let reads_late = host_draws.is_empty() && (self.scheduler.config.graphs || model.kernels().gpu().is_some());
-        let to_read = if reads_late { std::mem::replace(&mut self.in_flight, launched) } else { launched };
+        let reads_late = !is_synchronous && (self.scheduler.config.graphs || model.kernels().gpu().is_some());
+        let to_read = if reads_late {
+            std::mem::replace(&mut self.in_flight, launched)
+        } else {
+            self.in_flight.take().or(launched)
+        };
         match to_read {
             Some(step) => self.read_tokens(step, &host_draws),
             None => Ok(StepOutput::default()),
@@ -249,17 +278,33 @@ impl Engine {
 
     /// Waits for a decode step. `host_draws` has an entry for each row if any response has penalties, or else is empty.
     fn read_tokens(&mut self, step: LaunchedStep, host_draws: &[SampleRequest]) -> Result<StepOutput> {
-        let LaunchedStep { ids, alternatives, tokens } = step;
+        let LaunchedStep { ids, drafts, alternatives, tokens } = step;
         let DecodeOutput { mut tokens, routes: step_routes, time } = tokens.wait()?;
         if !host_draws.is_empty() {
             self.apply_penalties(&self.runner.logits(ids.len())?, &ids, host_draws, &mut tokens)?;
         }
         self.scheduler.stats.busy += time;
+        let accepted = accepted_rows(&drafts, tokens.iter().map(|sampled| sampled.token));
         if let Some(routes) = &mut self.routes {
-            let prefixes = ids.iter().map(|id| self.scheduler.prefix_hash(id));
+            let mut prefix: Option<PrefixHash> = None;
+            let prefixes = ids.iter().zip(&drafts).zip(&accepted).map(|((id, draft), &is_accepted)| {
+                prefix = match *draft {
+                    None => self.scheduler.prefix_hash(id),
+                    Some(token) => prefix.filter(|_| is_accepted).map(|prefix| prefix.extended(token)),
+                };
+                prefix
+            });
             self.runner.record_routes(routes, &step_routes, prefixes)?;
         }
-        Ok(StepOutput { ids, tokens, alternatives })
+
+        let mut output = StepOutput::default();
+        for (row, alternatives) in alternatives.into_iter().enumerate().filter(|&(row, _)| accepted[row]) {
+            self.scheduler.stats.accepted_draft_tokens += usize::from(drafts[row].is_some());
+            output.ids.push(ids[row]);
+            output.tokens.push(tokens[row]);
+            output.alternatives.push(alternatives);
+        }
+        Ok(output)
     }
 
     /// Replaces the tokens of the responses that have penalties, by sampling them again on the host.

@@ -25,6 +25,8 @@ pub struct EngineConfig {
     /// Whether to capture decode steps as graphs and replay them. The host then reads each step's tokens one step late,
     /// as it always does on a GPU.
     pub graphs: bool,
+    /// Whether to use [speculative decoding](super::speculation) where it pays.
+    pub speculate: bool,
 }
 
 impl EngineConfig {
@@ -142,8 +144,10 @@ pub struct EngineStats {
     pub prefill_tokens: usize,
     /// The number of decode steps.
     pub steps: usize,
-    /// The sum of the decode steps' batch sizes.
+    /// The sum of the decode steps' batch sizes, without draft tokens.
     pub rows: usize,
+    pub draft_tokens: usize,
+    pub accepted_draft_tokens: usize,
     pub preemptions: usize,
     /// The wall-clock time spent outside prefill steps.
     pub decoding: Duration,

@@ -9,7 +9,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use rand::Rng;
 use rlhf_kernels::{DecodeRow, InputToken, PAGE_SIZE, SampleRequest, SampledToken};
 
 use crate::engine::cache::{KvCache, UnwrittenPages};
@@ -19,6 +18,7 @@ use crate::engine::request::{
     RequestId, ResponseId,
 };
 use crate::engine::size::pages_in_window;
+use crate::engine::speculation::{Drafter, Drafts};
 use crate::prefix::{PrefixHash, PrefixKey};
 use crate::random::stream;
 
@@ -34,6 +34,8 @@ pub struct Scheduler {
     pub running: BTreeMap<ResponseId, Generation>,
     pub waiting: BTreeMap<ResponseId, Generation>,
     pub stats: EngineStats,
+    /// `None` without speculative decoding.
+    pub drafter: Option<Drafter>,
     /// Whether a response can end before its limit, by an end token or by being cancelled.
     may_end_early: bool,
     submitted_requests: usize,
@@ -41,11 +43,13 @@ pub struct Scheduler {
     ended_responses: usize,
 }
 
-/// The batch of one decode step, with a row for each response.
+/// The batch of one decode step, with a row for each response, followed by a row for each of its draft tokens.
 #[derive(Default)]
 pub struct ScheduledDecode {
     pub ids: Vec<ResponseId>,
     pub rows: Vec<DecodeRow>,
+    /// The input token of each row that is a draft.
+    pub drafts: Vec<Option<u32>>,
 }
 
 impl Scheduler {
@@ -57,6 +61,7 @@ impl Scheduler {
             running: BTreeMap::new(),
             waiting: BTreeMap::new(),
             stats: EngineStats::default(),
+            drafter: None,
             submitted_requests: 0,
             sampled_tokens: 0,
             ended_responses: 0,
@@ -73,6 +78,7 @@ impl Scheduler {
                 prompt: prompt.clone(),
                 tokens: Vec::new(),
                 prefix_hash,
+                prompt_hash: prefix_hash,
                 decoding,
                 penalties: None,
                 rng: stream(key),
@@ -175,7 +181,7 @@ impl Scheduler {
                 prefill.new_ids.push(id);
                 prefill.draws.push(SampleRequest {
                     row: prefill.inputs.len() - 1,
-                    uniform: response.rng.random(),
+                    uniform: response.uniform(0),
                     sampling: response.decoding.sampling,
                 });
             }
@@ -201,11 +207,19 @@ impl Scheduler {
         Ok(())
     }
 
+    /// The drafts that are worth verifying in the next decode step.
+    pub fn draft(&mut self) -> Drafts {
+        match &mut self.drafter {
+            Some(drafter) => drafter.draft(&self.running, &self.config.end_tokens),
+            None => Drafts::new(),
+        }
+    }
+
     /// Schedules a decode step for the oldest running responses, and preempts the newest if pages run out.
     ///
     /// `in_flight` lists the rows of the previous step, in order, if the host has not read its tokens yet. Those
-    /// responses are one token further than their `tokens` show.
-    pub fn schedule_decode(&mut self, in_flight: &[ResponseId]) -> Result<ScheduledDecode> {
+    /// responses are one token further than their `tokens` show, and can have no drafts.
+    pub fn schedule_decode(&mut self, in_flight: &[ResponseId], drafts: &Drafts) -> Result<ScheduledDecode> {
         let mut step = ScheduledDecode::default();
         let oldest = Vec::from_iter(self.running.keys().copied().take(self.config.limits.sequences));
         for id in oldest {
@@ -229,19 +243,25 @@ impl Scheduler {
 
             let Some(response) = self.running.get_mut(&id) else { break };
             let window_pages = response.grow(&mut self.cache, position)?;
-            step.ids.push(id);
-            step.rows.push(DecodeRow {
-                token,
-                position,
-                pages: response.allocation.pages.clone(),
-                window_pages,
-                state: response.allocation.state_slot,
-                uniform: response.rng.random(),
-                sampling: response.decoding.sampling,
-            });
+            let draft_tokens = drafts.get(&id).into_iter().flatten().copied();
+            for (offset, draft) in std::iter::once(None).chain(draft_tokens.map(Some)).enumerate() {
+                step.ids.push(id);
+                step.drafts.push(draft);
+                step.rows.push(DecodeRow {
+                    token: draft.map_or(token, InputToken::Known),
+                    position: position + offset,
+                    pages: response.allocation.pages.clone(),
+                    window_pages: window_pages.clone(),
+                    state: response.allocation.state_slot,
+                    uniform: response.uniform(length + offset),
+                    sampling: response.decoding.sampling,
+                });
+            }
         }
         self.stats.steps += usize::from(!step.rows.is_empty());
-        self.stats.rows += step.rows.len();
+        let draft_rows = step.drafts.iter().flatten().count();
+        self.stats.rows += step.rows.len() - draft_rows;
+        self.stats.draft_tokens += draft_rows;
         Ok(step)
     }
 
@@ -278,8 +298,10 @@ impl Scheduler {
 
     /// Ends a running or waiting response. It does nothing if the response has already ended.
     pub fn end(&mut self, id: ResponseId) {
-        if self.evict(id).is_some() || self.waiting.remove(&id).is_some() {
-            self.ended_responses += 1;
+        let Some(response) = self.evict(id).or_else(|| self.waiting.remove(&id)) else { return };
+        self.ended_responses += 1;
+        if let Some(drafter) = &mut self.drafter {
+            drafter.finish(id, &response);
         }
     }
 }
@@ -302,6 +324,7 @@ mod tests {
             limits: BatchLimits { tokens: 1024, sequences: 4, share_prefixes: true },
             cache_bytes: usize::MAX,
             graphs: false,
+            speculate: false,
         };
         Scheduler::new(config, KvCache::without_layers(pages, prefix_caching), false)
     }
@@ -319,7 +342,7 @@ mod tests {
     fn step(scheduler: &mut Scheduler, token: u32) -> Vec<EngineEvent> {
         let ids = match scheduler.admit().unwrap() {
             Some(prefill) => prefill.new_ids,
-            None => scheduler.schedule_decode(&[]).unwrap().ids,
+            None => scheduler.schedule_decode(&[], &Drafts::new()).unwrap().ids,
         };
         let sampled = sampled(token);
         ids.into_iter().filter_map(|id| scheduler.append_token(id, sampled, Vec::new()).unwrap()).collect()
@@ -381,8 +404,8 @@ mod tests {
         let mut scheduler = scheduler(4, 8, false);
         submit(&mut scheduler, &[1, 2, 3], 1);
         step(&mut scheduler, ORDINARY_TOKEN);
-        let first = scheduler.schedule_decode(&[]).unwrap();
-        let second = scheduler.schedule_decode(&first.ids).unwrap();
+        let first = scheduler.schedule_decode(&[], &Drafts::new()).unwrap();
+        let second = scheduler.schedule_decode(&first.ids, &Drafts::new()).unwrap();
         assert!(matches!(second.rows[0].token, InputToken::Sampled(0)));
         assert_eq!(second.rows[0].position, first.rows[0].position + 1);
     }

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use candle_core::{DType, Device, Tensor};
 use rand::Rng;
 use rlhf_core::Sharded;
-use rlhf_kernels::{Kernels, Weight, quantize};
+use rlhf_kernels::{Kernels, Quantization, Weight};
 
 use crate::hardware::Hardware;
 use crate::params::form::StoredForm;
@@ -30,7 +30,7 @@ pub(crate) struct ParamSpec {
     pub unit: usize,
     /// Whether it must not be quantized, because rounding would change a discrete choice, as in a router.
     pub is_precision_sensitive: bool,
-    pub is_int8: bool,
+    pub quantization: Option<Quantization>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -76,8 +76,7 @@ impl ParamStore {
                 None => match spec.initial_value(&place, hardware, rng, &mut stored)? {
                     Weight::Dense(tensor) if *offload => kernels.offload(&tensor)?.into(),
                     Weight::Dense(tensor) => kernels.fetch(&tensor)?.into(),
-                    // Only the CPU kernels read int8, so it stays on the host.
-                    int8 @ Weight::Int8(_) => int8,
+                    quantized @ Weight::Quantized(_) => quantized.to_device(kernels.device())?,
                 },
             };
             units[spec.unit].push(all.len());
@@ -119,18 +118,25 @@ impl ParamStore {
         }
     }
 
-    /// Returns the parameters of a replica that samples with the values in `all`. Quantized weights are frozen, so the
-    /// replica shares them.
+    /// Returns the parameters of a replica that samples with the values in `all`. On the CPU it shares the quantized
+    /// weights, which are frozen. On a GPU it has its own stream, and so its own copy.
     pub fn replica(
         &self,
-        all: Vec<Parameter>,
+        mut all: Vec<Parameter>,
         places: Vec<ParamLayout>,
         kernels: Arc<dyn Kernels>,
         ranks: Ranks,
-    ) -> Self {
+    ) -> Result<Self> {
+        let mut quantized = self.quantized.clone();
+        for (weight, parameter) in quantized.iter_mut().zip(&mut all) {
+            if let Some(weight) = weight {
+                *weight = weight.to_device(&Device::Cpu)?.to_device(kernels.device())?;
+                parameter.value = weight.storage().clone();
+            }
+        }
         let placement = ParamPlacement { kernels, ranks, offload: false };
-        let replica = Self::from_parts(all, places, self.quantized.clone(), self.units.clone(), placement);
-        Self { hold: self.hold, is_replica: true, ..replica }
+        let replica = Self::from_parts(all, places, quantized, self.units.clone(), placement);
+        Ok(Self { hold: self.hold, is_replica: true, ..replica })
     }
 }
 
@@ -140,9 +146,9 @@ impl ParamSpec {
         self.split.shape(&self.shape).iter().product()
     }
 
-    /// Whether `model.int8` quantizes it, in a model with `layers` blocks. The embedding and the head are excluded,
+    /// Whether it may be quantized, in a model with `layers` blocks. The embedding and the head are excluded,
     /// because they are a small part of the weights and suffer most from rounding.
-    pub fn can_be_int8(&self, layers: usize) -> bool {
+    pub fn can_be_quantized(&self, layers: usize) -> bool {
         !self.trainable && self.shape.len() == 2 && self.unit < layers && !self.is_precision_sensitive
     }
 
@@ -160,7 +166,7 @@ impl ParamSpec {
             Init::Uniform => place.local_part(Sharded::Parameters, uniform(&self.shape, rng)?)?,
             Init::Stored | Init::StoredOrZeros => match stored(self, place)? {
                 Some(tensor) if self.trainable || self.shape.len() != 2 => tensor.to_dtype(DType::F32)?,
-                Some(matrix) if self.is_int8 => return Ok(quantize(&matrix)?),
+                Some(matrix) if let Some(format) = self.quantization => return Ok(format.quantize(&matrix)?),
                 Some(matrix) if hardware.reads_as_stored() => matrix,
                 Some(matrix) => matrix.to_dtype(hardware.precision)?,
                 None if self.init == Init::StoredOrZeros => zeros()?,

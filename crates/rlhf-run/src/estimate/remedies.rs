@@ -56,8 +56,11 @@ pub fn check_fits(spec: &RunSpec) -> Result<()> {
 fn candidates(spec: &RunSpec) -> Vec<String> {
     let mut candidates = vec![RECOMPUTE.to_owned()];
     if spec.layout.is_gpu() {
+        candidates.push(OFFLOAD_OPTIMIZER.into());
+    }
+    let is_quantized = spec.settings.quantization_setting().is_some();
+    if spec.layout.is_gpu() && !is_quantized {
         candidates.extend([
-            OFFLOAD_OPTIMIZER.into(),
             format!("{OFFLOAD_OPTIMIZER} {OFFLOAD_WEIGHTS}"),
             format!("{OFFLOAD_OPTIMIZER} {OFFLOAD_WEIGHTS} {RECOMPUTE}"),
         ]);

@@ -1,16 +1,33 @@
 //! Refuses settings that contradict each other, the plugins or the data.
 
 use anyhow::{Result, bail, ensure};
-use rlhf_core::Needs;
+use rlhf_core::{Needs, Sharded};
 use rlhf_dist::ProcessGroup;
 use rlhf_rollout::Dataset;
 use rlhf_settings::{DraftSettings, Settings};
 use rlhf_train::ppo::PpoAlgorithm;
 
 use crate::folder;
+use crate::layout::Layout;
 use crate::spec::{ModelSpecs, Role};
 
 const MAX_LAG: usize = 64;
+
+pub fn check_quantization(settings: &Settings, layout: Layout) -> Result<()> {
+    let Some(setting) = settings.quantization_setting() else { return Ok(()) };
+    ensure!(!(settings.model.int4 && settings.model.int8), "model.int4 and model.int8 are both set; choose one");
+    let plan = layout.plan;
+    ensure!(
+        plan.sharded < Sharded::Parameters && plan.tensor_ranks * plan.expert_ranks == 1,
+        "{setting} needs weights that are not sharded or split; leave it out, or use only --plugin ddp"
+    );
+    let offloads = settings.actor.learning.param_offload || settings.critic.learning.param_offload;
+    ensure!(
+        !(offloads && layout.is_gpu()),
+        "{setting} keeps the weights on the GPU; leave out actor.param_offload and critic.param_offload"
+    );
+    Ok(())
+}
 
 pub fn check_settings(settings: &Settings, models: &ModelSpecs, validates: bool) -> Result<()> {
     let Settings { rollout, model, val, checkpoint, .. } = settings;
@@ -24,10 +41,9 @@ pub fn check_settings(settings: &Settings, models: &ModelSpecs, validates: bool)
         model.lora_rank == 0 || !model.lora_targets.is_empty(),
         "model.lora_targets is empty; name modules, or all-linear"
     );
-    ensure!(
-        !model.int8 || model.lora_rank > 0,
-        "model.int8 is for a frozen base; set model.lora_rank, or leave it out"
-    );
+    if let Some(setting) = settings.quantization_setting() {
+        ensure!(model.lora_rank > 0, "{setting} is for a frozen base; set model.lora_rank, or leave it out");
+    }
     check_mini_batch(Role::Actor, settings)?;
     if models.auxiliary.critic.is_some() {
         check_mini_batch(Role::Critic, settings)?;

@@ -12,7 +12,7 @@ use crate::folder;
 use crate::job::{Job, ObjectiveJob, SamplingJob};
 use crate::pretrained::trained_model;
 
-const SAMPLING: ModelUse = ModelUse { trains: false, samples: true };
+const SAMPLING: ModelUse = ModelUse { trains: false, samples: true, is_quantized: false };
 
 /// How `rlhf eval` scores a model, which depends on the objective of its settings.
 pub enum EvalJob {
@@ -77,9 +77,10 @@ impl Resolver {
 
         let draft = &mut resolver.draft;
         let is_starting_model = draft.is_stored("model.path");
-        if draft.is_stored("model.int8") && !is_starting_model && draft.settings.model.lora_adapter.is_none() {
+        if !is_starting_model && draft.settings.model.lora_adapter.is_none() {
             // The export has its adapters merged in, and quantising it would round away some of what they learned.
-            draft.settings.model.int8 = false;
+            draft.settings.model.int8 &= !draft.is_stored("model.int8");
+            draft.settings.model.int4 &= !draft.is_stored("model.int4");
         }
         if let Some(adapter) = &resolver.actor.adapter {
             console::note(format!("adapter: {}", adapter.folder.display()));

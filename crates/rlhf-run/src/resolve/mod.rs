@@ -37,6 +37,7 @@ pub use self::recommend::Recommendation;
 pub use self::training::training;
 use crate::job::Job;
 use crate::layout::Layout;
+use crate::options::quantization;
 use crate::pretrained::Pretrained;
 use crate::self_check::KernelChecker;
 use crate::stopping::end_when_stuck;
@@ -99,10 +100,6 @@ impl Resolver {
         let topology = parallel::measure_topology(world, &*kernels, &mut draft)?;
         let (strategies, layout) = parallel::plan(topology, &mut draft, &registry, &actor.config)?;
         let ranks = Ranks::new(world.group, layout.plan, kernels.device())?;
-        ensure!(
-            !draft.settings.model.int8 || !layout.is_gpu(),
-            "model.int8 needs the CPU; leave it out, or set device=cpu"
-        );
 
         let template_reads_clock = template_time::is_needed(&draft.settings, &tokenizer);
         if template_reads_clock {
@@ -151,6 +148,7 @@ impl Resolver {
     /// since a kernel that is replaced by its reference may need more.
     fn check_kernels(&mut self, actor_use: ModelUse, others: &[(&ModelConfig, ModelUse)]) -> Result<()> {
         let Some(checker) = &mut self.kernel_checker else { return Ok(()) };
+        let actor_use = ModelUse { is_quantized: quantization(&self.draft.settings).is_some(), ..actor_use };
         checker.check([(&self.actor.config, actor_use)].into_iter().chain(others.iter().copied()))?;
         self.layout.topology.hardware = Hardware::of(&*self.cluster.kernels);
         Ok(())

@@ -108,11 +108,7 @@ pub fn plan_with_named_strategies(
 
     let layout = Layout { topology, plan };
     check_sizes_agree(layout, actor)?;
-    let has_whole_weights = plan.sharded < Sharded::Parameters && plan.tensor_ranks * plan.expert_ranks == 1;
-    ensure!(
-        !draft.settings.model.int8 || has_whole_weights,
-        "model.int8 needs weights that are not sharded or split; leave it out, or use only --plugin ddp"
-    );
+    super::checks::check_quantization(&draft.settings, layout)?;
     Ok((Strategies::new(strategies), layout))
 }
 

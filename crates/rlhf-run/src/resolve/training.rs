@@ -92,12 +92,12 @@ impl Resolver {
     fn check_training_kernels(&mut self, models: &ModelSpecs, data: DataSpec) -> Result<()> {
         let mut others = Vec::new();
         for (role, model) in models.auxiliary.iter() {
-            others.push((&model.config, ModelUse { trains: role.is_trained(), samples: false }));
+            others.push((&model.config, ModelUse { trains: role.is_trained(), ..ModelUse::default() }));
         }
         if let Some(decoder) = models.reward.as_ref().and_then(|reward| reward.decoder()) {
             others.push((decoder, ModelUse::default()));
         }
-        self.check_kernels(ModelUse { trains: true, samples: data.needs_sampling() }, &others)
+        self.check_kernels(ModelUse { trains: true, samples: data.needs_sampling(), ..ModelUse::default() }, &others)
     }
 }
 

@@ -128,6 +128,12 @@ fn critic(run: &RunView) -> Applies {
 }
 
 impl Settings {
+    /// Returns the name of the setting that quantizes the base model, if one does.
+    pub fn quantization_setting(&self) -> Option<&'static str> {
+        let int4 = self.model.int4.then_some("model.int4");
+        int4.or(self.model.int8.then_some("model.int8"))
+    }
+
     /// Whether episodes have tools, an environment or an agent.
     pub fn has_task(&self) -> bool {
         self.tools.path.is_some() || self.tools.are_verls() || self.environment.path.is_some() || self.has_agent()

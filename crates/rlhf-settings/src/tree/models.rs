@@ -31,9 +31,12 @@ section! {
         /// An existing LoRA adapter for `model.path` to continue training. It keeps its own rank, alpha and targets,
         /// and the reference policy is the model without it.
         lora_adapter: Option<PathBuf> = None;
-        /// Quantise the frozen base model to int8, on the CPU. It needs LoRA or a command that does not train, and it
-        /// changes log-probabilities slightly.
+        /// Quantise the frozen base model to int8. It needs LoRA or a command that does not train, and it changes
+        /// log-probabilities slightly.
         int8: bool = false;
+        /// Quantise the frozen base model to 4 bits, as QLoRA does. It has the same requirements as `model.int8`, and
+        /// changes log-probabilities more.
+        int4: bool = false;
         /// The most tokens in a prompt and its response together. A sampled response is cut there, and a longer
         /// demonstration or pair counts as overlong.
         #[applies(length_limit)]

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::conditions::{gpu, multi_turn, objective_that_samples, online, ppo, sampling};
-use super::declare::{Applies, Command, EVERY_COMMAND, RunView, TRAINING, only_if, section};
+use super::declare::{Applies, Command, EVERY_COMMAND, RunView, TRAINING, choices, only_if, section};
 use crate::value::{AT_LEAST_1, FRACTION, NOT_NEGATIVE, POSITIVE, SECONDS};
 
 section! {
@@ -62,6 +62,12 @@ section! {
         #[applies(sampling)]
         #[on_resume(MayChange)]
         max_sequences: Option<usize> = None => AT_LEAST_1;
+        /// Speculative decoding from n-gram drafts. `auto` drafts when that is expected to be faster, and `off` never
+        /// does. On the CPU, the sampled tokens are the same either way.
+        #[used_by(EVERY_COMMAND)]
+        #[applies(sampling)]
+        #[on_resume(MayChange)]
+        speculate: Speculate = Speculate::Auto;
         /// On the CPU, the most memory for the KV cache, in GB. By default it is chosen to fit.
         #[used_by(EVERY_COMMAND)]
         #[applies(cpu, sampling)]
@@ -116,6 +122,8 @@ section! {
         dump_dir: Option<PathBuf> = None;
     }
 }
+
+choices!(Speculate { Auto = "auto", Off = "off" | "false" });
 
 fn outside_eval(run: &RunView) -> Applies {
     only_if(run.facts.command != Command::Eval, "validation samples by the val.* settings")

@@ -95,7 +95,7 @@ fn time_decoding(worker: &mut DoctorWorker, config: &ModelConfig, roofline: Roof
     } else if sizes.is_empty() {
         sizes.push(DecodeSize { sequences: 8, context: 512 });
     }
-    let used = config.operations(ModelUse { trains: false, samples: true })?;
+    let used = config.operations(ModelUse { samples: true, ..ModelUse::default() })?;
     let unusable = worker.assignment.broken.iter().chain(&worker.arguments.skip);
     let replaced = Vec::from_iter(unusable.filter(|name| used.contains(name.as_str())).cloned());
     let replacement_note =

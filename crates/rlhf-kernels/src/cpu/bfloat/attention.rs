@@ -16,7 +16,7 @@ use super::backend::{Bf16Backend, Multiplier};
 use super::block::{Accumulators, Block, HALF, Line, SIDE, pack_by_rows, pack_by_terms, write_part};
 use super::prefetch::Prefetcher;
 use super::softmax::{exp2, mask_outside, round_into, vectors, vectors_mut, whole_chunks};
-use crate::cpu::attention::{chunk_ranges, segments_of};
+use crate::cpu::attention::chunk_ranges;
 use crate::cpu::dispatch::{dispatch, here};
 use crate::cpu::memory::{Scratch, SharedPtr, UninitTensor, read};
 use crate::cpu::simd::prefetch;
@@ -37,7 +37,7 @@ pub fn packed(backend: Bf16Backend, input: &Qkv, heads: Heads, segments: &[Segme
 
 /// Attention for one decode step, over a paged KV cache.
 pub fn paged(backend: Bf16Backend, input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput> {
-    forward(backend, input, heads, &segments_of(pages), false)
+    forward(backend, input, heads, &pages.segments(), false)
 }
 
 /// A `[tokens, heads × size]` buffer, viewed as a list of heads. A *head index* is `token × heads + head`.

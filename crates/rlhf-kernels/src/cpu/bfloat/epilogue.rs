@@ -6,7 +6,7 @@ use super::backend::Bf16Backend;
 use super::block::{HALF, Line, SIDE, write_part};
 use crate::cpu::dispatch::{here, vectorized};
 use crate::cpu::element::Precision;
-use crate::cpu::gemm_output::GemmOutput;
+use crate::cpu::gemm::output::GemmOutput;
 
 /// Transposes a tile in place. Only the first `columns` rows of the result are valid.
 pub fn transpose(backend: Bf16Backend, sums: &mut [f32; SIDE * SIDE], columns: usize) {

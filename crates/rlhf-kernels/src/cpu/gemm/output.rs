@@ -3,10 +3,12 @@
 use std::ops::Range;
 
 use half::bf16;
+use pulp::Simd;
 
-use super::element::{Precision, convert};
-use super::memory::SharedPtr;
-use super::simd::prefetch;
+use crate::cpu::element::{Precision, convert};
+use crate::cpu::memory::SharedPtr;
+use crate::cpu::simd::prefetch;
+use crate::cpu::tile::{Lanes, as_floats_mut};
 
 /// A row-major output matrix, `[a.rows, b.columns]`.
 #[derive(Clone, Copy)]
@@ -105,4 +107,55 @@ impl Destination {
 pub struct OutputRegion {
     pub rows: Range<usize>,
     pub columns: Range<usize>,
+}
+
+/// Stores the first `height` rows and `count` columns of a tile at `corner`.
+///
+/// # Safety
+/// Those elements must be writable, and also initialised if `c.add` is set.
+#[inline(always)]
+pub unsafe fn store<S: Simd, const V: usize, const R: usize>(
+    simd: S,
+    c: GemmOutput,
+    corner: *mut f32,
+    sums: [Lanes<S, V>; R],
+    height: usize,
+    count: usize,
+) {
+    // SAFETY: the caller guarantees the elements.
+    unsafe {
+        if count == V * S::F32_LANES {
+            let scale = simd.splat_f32s(c.scale);
+            for (row, sums) in sums.iter().enumerate() {
+                if row == height {
+                    break;
+                }
+                for (vector, &sum) in sums.iter().enumerate() {
+                    let address = corner.add(row * c.width).cast::<S::f32s>().add(vector);
+                    let scaled = simd.mul_f32s(sum, scale);
+                    address.write_unaligned(if c.add {
+                        simd.add_f32s(address.read_unaligned(), scaled)
+                    } else {
+                        scaled
+                    });
+                }
+            }
+        } else {
+            let mut spilled = sums;
+            for (row, sums) in as_floats_mut::<S, V>(&mut spilled[..height]).chunks_exact(V * S::F32_LANES).enumerate()
+            {
+                for (column, &sum) in sums[..count].iter().enumerate() {
+                    store_one(c, corner.add(row * c.width + column), sum);
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+/// `address` must be writable, and also initialised if `c.add` is set.
+#[inline(always)]
+pub unsafe fn store_one(c: GemmOutput, address: *mut f32, sum: f32) {
+    // SAFETY: the caller guarantees the element.
+    unsafe { address.write(if c.add { address.read() + sum * c.scale } else { sum * c.scale }) }
 }
