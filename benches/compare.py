@@ -26,6 +26,9 @@ PRECISIONS = ["float32", "bfloat16"]
 PPO = "--plugin gae --plugin low_var_kl data.batch_size=16 actor.mini_batch_size=8"
 GRPO = "--plugin grpo --plugin low_var_kl data.batch_size=4 rollout.n=8"
 TRL = "trl_offline.py"
+SFT_ONE_ROW = "objective=sft data.batch_size=1 data.max_response_length=8000"
+TRL_SFT_ONE_ROW = f"{TRL} --objective sft --batch 1 --micro-batch 1"
+SOLUTIONS_IN_LONG_ROW = 36
 CALCULATOR = PEERS.parents[1] / "examples/calculator"
 TOOLS = f"{GRPO} tools.path={CALCULATOR}/tools.py reward.function.path={CALCULATOR}/tools.py rollout.max_turns=2"
 TOOLS += " data.max_response_length=96"
@@ -36,8 +39,11 @@ class Workload:
     data: str
     settings: str
     peer: str
-    # A model folder inside the data folder, or None for the default model.
-    model: str | None = None
+    # A model on the Hub or in the data folder.
+    model: str = MODEL
+
+    def model_path(self, data: Path) -> str | Path:
+        return data / self.model if (data / self.model).exists() else self.model
 
 
 WORKLOADS = {
@@ -45,6 +51,14 @@ WORKLOADS = {
     "offline": Workload("solutions.parquet", f"{PPO} data.truncation=right", "torch_ppo.py --mini-batch 8"),
     "grpo": Workload("train.parquet", f"{GRPO} {FIXED_LENGTH}", "trl_grpo.py"),
     "sft": Workload("sft.jsonl", "objective=sft", f"{TRL} --objective sft --batch 16 --micro-batch 2"),
+    "sft_short": Workload("sft.jsonl", SFT_ONE_ROW, TRL_SFT_ONE_ROW),
+    "sft_long": Workload("sft_long.jsonl", SFT_ONE_ROW, TRL_SFT_ONE_ROW),
+    "sft_lora": Workload(
+        "sft.jsonl",
+        "objective=sft data.batch_size=8 model.lora_rank=16",
+        f"{TRL} --objective sft --batch 8 --micro-batch 4 --lora-rank 16",
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+    ),
     "dpo": Workload("dpo.jsonl", "objective=dpo data.batch_size=8", f"{TRL} --objective dpo --batch 8 --micro-batch 1"),
     "tools": Workload("calculator/prompts.jsonl", TOOLS, "trl_tools.py", "calculator/sft/model"),
 }
@@ -111,8 +125,9 @@ def prepare_data(binary: str, source: Path, folder: Path) -> None:
     for name in ["train.parquet", "solutions.parquet"]:
         (folder / name).symlink_to((source / name).resolve())
     shown = subprocess.check_output([binary, "data", "show", "--json", folder / "solutions.parquet"], text=True)
+    rows = [json.loads(line) for line in shown.splitlines()]
     solutions: dict[str, dict[bool, object]] = {}
-    for each in map(json.loads, shown.splitlines()):
+    for each in rows:
         reply = [{"role": "assistant", "content": each["response"]}]
         solutions.setdefault(json.dumps(each["prompt"]), {})[each["reward"] > 0] = reply
     mixed = [
@@ -122,6 +137,12 @@ def prepare_data(binary: str, source: Path, folder: Path) -> None:
     ]
     for name, columns in [("sft", ["prompt", "completion"]), ("dpo", ["prompt", "chosen", "rejected"])]:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(dict(zip(columns, each))) + "\n" for each in mixed))
+
+    with (folder / "sft_long.jsonl").open("w") as file:
+        for start in range(0, len(rows) - SOLUTIONS_IN_LONG_ROW, SOLUTIONS_IN_LONG_ROW):
+            joined = "\n".join(each["response"] for each in rows[start : start + SOLUTIONS_IN_LONG_ROW])
+            completion = [{"role": "assistant", "content": joined}]
+            print(json.dumps({"prompt": rows[start]["prompt"], "completion": completion}), file=file)
 
 
 def train_tool_caller(binary: str, folder: Path) -> None:
@@ -145,8 +166,7 @@ def train_tool_caller(binary: str, folder: Path) -> None:
 def run_rlhf(binary: str, workload: Workload, data: Path, steps: int, precision: str) -> Measurement:
     with tempfile.TemporaryDirectory() as out:
         settings = f"{COMMON} {workload.settings} trainer.steps={steps} precision={precision}".split()
-        if workload.model:
-            settings.append(f"model.path={data / workload.model}")
+        settings.append(f"model.path={workload.model_path(data)}")
         run = measure(binary, "train", *settings, f"data.train_files={data / workload.data}", "--out", out)
         return Measurement(json_lines((Path(out) / "metrics.jsonl").read_text()), run.peak_gb)
 
@@ -155,8 +175,7 @@ def run_peer(workload: Workload, data: Path, steps: int, precision: str) -> Meas
     script, *options = workload.peer.split()
     if precision == "bfloat16":
         options.append("--bf16")
-    if workload.model:
-        options.append(f"--model={data / workload.model}")
+    options.append(f"--model={workload.model_path(data)}")
     return measure(PEERS / "run", PEERS / script, data / workload.data, f"--steps={steps}", *options)
 
 
@@ -175,16 +194,6 @@ def run_rounds(us: dict[str, Contender], peers: dict[str, Contender], rounds: in
         for contender in order:
             contender.runs.append(contender.start())
     return faster
-
-
-def llama_cpp(bench: Path, prompt_length: int) -> float:
-    """Returns the seconds that llama.cpp takes to prefill 16 prompts and decode 64 tokens each, without sampling."""
-    with tempfile.TemporaryDirectory() as folder:
-        model = Path(folder) / "model.gguf"
-        measure(PEERS / "run", PEERS / "to_gguf.py", MODEL, model)
-        sizes = f"-c 4096 -npp {prompt_length} -ntg 64 -npl 16,16,16 -t {os.cpu_count()} -ctk f32 -ctv f32"
-        run = measure(bench, "-m", model, *sizes.split(), "--output-format", "jsonl")
-        return run.total("t")
 
 
 def print_row(*cells: str) -> None:
@@ -209,9 +218,6 @@ def main() -> None:
     parser.add_argument("--peer-precision", nargs="+", choices=PRECISIONS, help="the precisions to run the peer in")
     parser.add_argument("--steps", type=int, default=3, help="the number of steps in each run")
     parser.add_argument("--rounds", type=int, default=2, help="runs of each program; the median time is reported")
-    parser.add_argument(
-        "--llama-bench", type=Path, help="llama.cpp's llama-batched-bench, to compare with `ppo`'s rollouts"
-    )
     parser.add_argument("--binary", help="the rlhf to measure; by default this checkout is built")
     args = parser.parse_args()
     binary = args.binary or build()
@@ -249,15 +255,9 @@ def main() -> None:
             if name != "ppo":
                 continue
             sampling = us.seconds("timing_s/gen")
-            first = us.runs[0]
             blanks = [""] * 5
             generate = them.seconds("timing_s/gen")
             print_row("its sampling, against `generate`", precision, faster, *speed_cells(sampling, generate), *blanks)
-            if args.llama_bench and precision == "float32":
-                seconds = llama_cpp(args.llama_bench, round(first.total("prompt_length/mean") / len(first.steps)))
-                print_row(
-                    "its sampling, against llama.cpp", precision, precision, *speed_cells(sampling, seconds), *blanks
-                )
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from step_timer import StepTimer
 from transformers import PrinterCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
@@ -18,6 +19,7 @@ parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--steps", type=int, default=3)
 parser.add_argument("--batch", type=int, required=True)
 parser.add_argument("--micro-batch", type=int, required=True)
+parser.add_argument("--lora-rank", type=int, default=0)
 parser.add_argument("--bf16", action="store_true", help="mixed precision on the CPU too")
 args = parser.parse_args()
 
@@ -35,10 +37,13 @@ with tempfile.TemporaryDirectory() as out:
         per_device_train_batch_size=args.micro_batch,
         gradient_accumulation_steps=args.batch // args.micro_batch,
         learning_rate=1e-6,
+        max_length=None,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
     )
-    trainer = Trainer(args.model, args=config, train_dataset=Dataset.from_list(rows), callbacks=[StepTimer()])
+    lora = LoraConfig(r=args.lora_rank, target_modules="all-linear") if args.lora_rank else None
+    data = Dataset.from_list(rows)
+    trainer = Trainer(args.model, args=config, train_dataset=data, peft_config=lora, callbacks=[StepTimer()])
     trainer.remove_callback(PrinterCallback)
     trainer.train()
