@@ -201,20 +201,24 @@ fn drafts_are_verified_inside_the_graphs() {
 #[test]
 #[ignore = "needs `scripts/cuda check`"]
 fn a_quantized_base_decodes_in_a_graph_and_learns_what_the_cpu_does() {
-    for (format, family, extra) in
-        [("int8", "qwen2", "rollout.lag=1"), ("int4", "qwen2", ""), ("int4", "qwen3_moe", "")]
-    {
+    for (format, family) in [("int8", "qwen2"), ("int4", "qwen2"), ("int4", "qwen3_moe")] {
         let sandbox = Sandbox::new().on_emulated_gpu();
-        let folder = if family == "qwen2" { "models/qwen2".into() } else { sandbox.add_family(family) };
+        sandbox.copy_model("qwen2", "qwen2");
+        let folder = if family == "qwen2" { family.into() } else { sandbox.add_family(family) };
         resize(&sandbox, &folder, &json!({"hidden_size": 64, "head_dim": 64}));
         let model = format!("model.path={folder} model.lora_rank=4 model.{format}=true --plugin grpo");
 
-        let online = format!("{ONLINE} {ON_GPU} {model} {extra} data.batch_size=2 rollout.recompute_log_probs=true");
+        let online = format!("{ONLINE} {ON_GPU} {model} data.batch_size=2 rollout.recompute_log_probs=true");
         let steps = sandbox.train("online", &online);
         let trace = take_trace(&sandbox);
         assert!(column(&steps, "training/rollout_log_probs_diff_max")[0] < 0.03, "{format} {family}");
         assert!(count(captures(&trace)[0], &format!("kernel matmul_{format}_fast")) > 0, "{format} {family}");
         assert_eq!(count(captures(&trace)[0], "allocation"), 0);
+
+        // The asynchronous sampler has its own copy of the weights, and its first step is not stale.
+        let lagged = sandbox.train("lagged", &format!("{online} rollout.lag=1"));
+        let entropy_gap = column(&lagged, "actor/entropy")[0] - column(&steps, "actor/entropy")[0];
+        assert!(entropy_gap.abs() < 1e-4, "{format} {family}: {entropy_gap}");
 
         let offline = format!("{OFFLINE} {model} trainer.steps=1 data.batch_size=4 precision=float32");
         let [cpu, gpu] = ["cpu", "cuda"].map(|device| sandbox.train(device, &format!("{offline} device={device}")));
