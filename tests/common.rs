@@ -232,6 +232,16 @@ impl Sandbox {
         command
     }
 
+    /// Like [`Self::command`], but under `env` with one of its options. Tests of SIGHUP need this, because they may
+    /// themselves be run under `nohup`.
+    pub fn command_under_env(&self, option: &str, arguments: &str) -> Command {
+        let rlhf = self.command(arguments);
+        let mut command = Command::new("env");
+        command.current_dir(self.folder.path()).envs(self.env.iter().cloned());
+        command.arg(option).arg(rlhf.get_program()).args(rlhf.get_args());
+        command
+    }
+
     /// Runs `rlhf`, and asserts that it succeeds.
     #[track_caller]
     pub fn run(&self, arguments: &str) -> Output {

@@ -47,11 +47,9 @@ pub fn start(sandbox: &Sandbox, out: &str, settings: &str, lines: usize) -> Chil
 
 /// `option` is one of `env`'s. What the run says goes to the file `notes`.
 fn start_under(option: &str, sandbox: &Sandbox, out: &str, settings: &str, lines: usize) -> Child {
-    let mut command = Command::new("env");
-    let train = sandbox.command(&format!("train --out {out} {settings}"));
-    command.current_dir(sandbox.path("")).envs(sandbox.env.clone()).arg(option).arg(train.get_program());
+    let mut command = sandbox.command_under_env(option, &format!("train --out {out} {settings}"));
     let notes = File::create(sandbox.path("notes")).unwrap();
-    let mut child = command.args(train.get_args()).stdout(Stdio::null()).stderr(notes).spawn().unwrap();
+    let mut child = command.stdout(Stdio::null()).stderr(notes).spawn().unwrap();
     while steps_logged(sandbox, out) < lines && child.try_wait().unwrap().is_none() {
         std::thread::sleep(Duration::from_millis(1));
     }

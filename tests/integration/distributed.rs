@@ -298,7 +298,8 @@ fn serial_a_signal_before_the_ranks_have_started_stops_the_job() {
         sandbox.write("launcher", SLOW_LAUNCHER);
         std::fs::set_permissions(sandbox.path("launcher"), Permissions::from_mode(0o755)).unwrap();
         let train = format!("train {ONLINE} --ranks 3 trainer.steps=20000 --out {}", sandbox.path("run").display());
-        let mut child = sandbox.command(&train).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        let mut command = sandbox.command_under_env("--default-signal=HUP", &train);
+        let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
         while !sandbox.path("starting").exists() {
             assert!(child.try_wait().unwrap().is_none());
             std::thread::sleep(Duration::from_millis(5));
