@@ -15,6 +15,7 @@ from pathlib import Path
 from compare import COMMON, Measurement, build, json_lines, measure, print_row, speed_cells
 
 SETTINGS = f"{COMMON} actor.lr=0 data.max_response_length=256 model.lora_rank=1 --plugin reinforce_plus_plus"
+SETTINGS += " data.filter_overlong_prompts=true"
 # The prompts in a step, and the responses to each.
 BATCHES = [(1, 1), (1, 4), (4, 8)]
 RESPONSES = 8
