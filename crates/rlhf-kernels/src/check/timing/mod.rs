@@ -6,13 +6,13 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use anyhow::Result;
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 
 use super::{CheckInputs, ModelShape, Sizes};
 use crate::{
     Activation, AdamStep, CacheKind, CacheQkv, DecodeBatch, DecodeRow, Indices, InputToken, Kernels, NormGradients,
-    NormKind, NormWeights, Op, PAGE_SIZE, Qkv, Rope, SampleRequest, Sampling, Segment, Segments, TokenGradient,
-    TopRequest, Weight,
+    NormKind, NormWeights, Op, PAGE_SIZE, Qkv, Quantization, Rope, SampleRequest, Sampling, Segment, Segments,
+    TokenGradient, TopRequest, Weight,
 };
 
 /// The minimum duration of a measurement, in seconds.
@@ -64,6 +64,7 @@ pub fn time(kernels: &dyn Kernels, model: ModelShape, tokens: usize, timings: &m
     let mut timer =
         Timer { kernels, model, tokens, inputs: CheckInputs::new(kernels, 0, Sizes::Model(model)), timings };
     timer.gemms()?;
+    timer.quantized_gemms()?;
     timer.attention()?;
     timer.row_operations()?;
     timer.logits()?;
@@ -116,6 +117,22 @@ impl Timer<'_> {
             self.measure("matmul_add", variant, flops, &[&x, &d, &sum, &sum], |k| {
                 k.matmul_add(&sum, 1.0, &d.t()?, &saved_input)
             })?;
+        }
+        Ok(())
+    }
+
+    /// Times the MLP's up-projection in each quantized format.
+    fn quantized_gemms(&mut self) -> Result<()> {
+        let ModelShape { hidden, intermediate, .. } = self.model;
+        let precision = self.kernels.precision();
+        let x = self.activations(hidden)?;
+        let output = self.activations(intermediate)?;
+        let matrix = self.inputs.floats(&[intermediate, hidden], 1.0)?.to_device(&Device::Cpu)?;
+        let flops = 2 * self.tokens * hidden * intermediate;
+        for (variant, format) in [("int8", Quantization::Int8), ("int4", Quantization::Int4)] {
+            let weight = format.quantize(&matrix)?.to_device(self.kernels.device())?.t()?;
+            let moved = [&x, weight.storage(), &output];
+            self.measure("matmul_quantized", variant, flops, &moved, |k| k.matmul(&x, &weight, precision))?;
         }
         Ok(())
     }
