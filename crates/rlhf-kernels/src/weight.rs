@@ -42,6 +42,15 @@ pub struct QuantizedMatrix {
 }
 
 impl Quantization {
+    pub const ALL: [Self; 2] = [Self::Int8, Self::Int4];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Int8 => "int8",
+            Self::Int4 => "int4",
+        }
+    }
+
     /// Quantizes a matrix that is on the host.
     pub fn quantize(self, matrix: &Tensor) -> Result<Weight> {
         let [values, scales] = match self {
@@ -87,6 +96,10 @@ impl Weight {
             Self::Dense(tensor) => tensor.dims2(),
             Self::Quantized(matrix) => matrix.dims2(),
         }
+    }
+
+    pub fn quantization(&self) -> Option<Quantization> {
+        if let Self::Quantized(matrix) = self { Some(matrix.format) } else { None }
     }
 
     pub fn columns(&self) -> Result<usize> {

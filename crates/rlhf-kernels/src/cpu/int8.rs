@@ -31,7 +31,7 @@ use crate::{QuantizedMatrix, require};
 
 /// The largest number of pairs whose int32 sum cannot overflow.
 const MAX_DEPTH: usize = 256;
-/// Blocks of the inner dimension are a multiple of this many pairs, so that they hold whole slabs at any vector width.
+/// Blocks of the inner dimension are a multiple of this many pairs, so that they hold whole fragments at any vector width.
 const DEPTH_STEP: usize = 32;
 
 /// Returns the scale that maps the largest magnitude among `values` to `limit`. It is not finite if any value is not.
@@ -196,7 +196,7 @@ struct Pairs<'a, M> {
 
 impl<M: TileMath + Copy + Send + Sync> Weights for Pairs<'_, M> {
     type Math = M;
-    type Slab<S: Simd> = TransposedSquare<S>;
+    type Fragment<S: Simd> = TransposedSquare<S>;
 
     const TERMS_PER_WORD: usize = 2;
 
@@ -218,13 +218,19 @@ impl<M: TileMath + Copy + Send + Sync> Weights for Pairs<'_, M> {
 
     /// The last word of a row may reach into the next row. Those bytes meet the activations' padding of zeros.
     #[inline(always)]
-    fn load_slab<S: Simd>(self, simd: S, columns: &Range<usize>, first_term: usize, lookahead: isize) -> Self::Slab<S> {
+    fn load_fragment<S: Simd>(
+        self,
+        simd: S,
+        columns: &Range<usize>,
+        first_term: usize,
+        lookahead: isize,
+    ) -> Self::Fragment<S> {
         TransposedSquare::load(simd, self.stored, columns, 2 * first_term, lookahead)
     }
 
     #[inline(always)]
-    fn unpack_word<S: Simd>(simd: S, slab: &Self::Slab<S>, word: usize, mut visit: impl FnMut(usize, S::f32s)) {
-        let word = slab.word(word);
+    fn unpack_word<S: Simd>(simd: S, fragment: &Self::Fragment<S>, word: usize, mut visit: impl FnMut(usize, S::f32s)) {
+        let word = fragment.word(word);
         visit(0, odd_bytes(simd, simd.wrapping_dyn_shl_u32s(word, simd.splat_u32s(8))));
         visit(1, odd_bytes(simd, word));
     }

@@ -180,6 +180,10 @@ impl Scratch {
         Self(SCRATCH_POOL.with_borrow_mut(Vec::pop).unwrap_or_default())
     }
 
+    pub fn take_several<const N: usize>() -> [Self; N] {
+        std::array::from_fn(|_| Self::take())
+    }
+
     /// Returns `count` floats with arbitrary values. They are aligned to a cache line, so that no vector straddles two.
     pub fn floats(&mut self, count: usize) -> &mut [f32] {
         const CACHE_LINE: usize = 64;

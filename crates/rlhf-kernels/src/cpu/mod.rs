@@ -5,10 +5,8 @@
 
 mod activation;
 mod attention;
-mod attention_backward;
 mod bfloat;
 mod convolution;
-mod decode_attention;
 mod delta;
 mod delta_backward;
 mod dispatch;

@@ -8,7 +8,7 @@ use super::element::Precision;
 use super::elementwise::{add, cast, zeros};
 use super::gemm::output::{Destination, GemmOutput};
 use super::memory::{SharedPtr, UninitTensor, write};
-use super::{attention, attention_backward, decode_attention, gemm, int4, int8};
+use super::{attention, gemm, int4, int8};
 use crate::{AttentionOutput, Heads, PageTables, Qkv, Quantization, Segments, Stack, Weight, require};
 
 /// The instructions that GEMMs and attention run on.
@@ -107,7 +107,7 @@ impl GemmBackend {
             return bfloat::attention::packed(backend, input, heads, segments);
         }
         let AttentionOutput { output, log_sum_exp } =
-            attention::packed(&qkv_in_type(input, DType::F32)?, heads, segments)?;
+            attention::forward::packed(&qkv_in_type(input, DType::F32)?, heads, segments)?;
         Ok(AttentionOutput { output: cast(&output, self.precision())?, log_sum_exp })
     }
 
@@ -126,7 +126,7 @@ impl GemmBackend {
         let input = qkv_in_type(input, DType::F32)?;
         let attended =
             AttentionOutput { output: cast(&attended.output, DType::F32)?, log_sum_exp: attended.log_sum_exp.clone() };
-        qkv_in_type(&attention_backward::backward(&d, &input, &attended, heads, segments)?, self.precision())
+        qkv_in_type(&attention::backward::backward(&d, &input, &attended, heads, segments)?, self.precision())
     }
 
     pub fn attend_paged(self, input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput> {
@@ -134,7 +134,7 @@ impl GemmBackend {
             return bfloat::attention::paged(backend, input, heads, pages);
         }
         let input = Qkv { query: cast(&input.query, DType::F32)?, ..input.clone() };
-        let AttentionOutput { output, log_sum_exp } = decode_attention::attend(&input, heads, pages)?;
+        let AttentionOutput { output, log_sum_exp } = attention::decode::attend(&input, heads, pages)?;
         Ok(AttentionOutput { output: cast(&output, self.precision())?, log_sum_exp })
     }
 }

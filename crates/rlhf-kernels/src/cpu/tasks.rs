@@ -20,6 +20,11 @@ pub fn split_range(index: usize, count: usize, total: usize, alignment: usize) -
     cut(index)..cut(index + 1)
 }
 
+/// Splits `rows` into ranges of `size`. The last one may be shorter.
+pub fn chunk_ranges(rows: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    rows.clone().step_by(size).map(move |start| start..rows.end.min(start + size))
+}
+
 /// Runs `task(0)` to `task(count - 1)` in parallel. Tasks start in order, so small tasks at the end balance the
 /// threads' load.
 pub fn run_tasks(count: usize, task: impl Fn(usize) + Send + Sync) {

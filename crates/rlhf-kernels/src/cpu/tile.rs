@@ -122,7 +122,7 @@ pub fn tile<S: Simd, const V: usize, M: TileMath>(
 /// Adds `a × panel` to `sums`, one term at a time. A product that is split along its inner dimension therefore has the
 /// same bits as one that is computed whole.
 #[inline(always)]
-fn accumulate_tile<S: Simd, const V: usize, M: TileMath>(
+pub fn accumulate_tile<S: Simd, const V: usize, M: TileMath>(
     simd: S,
     mut sums: [Lanes<S, V>; TILE_ROWS],
     a: Matrix,
@@ -180,11 +180,31 @@ pub fn product<S: Simd, const V: usize, const ADD: bool>(
         }
         let sliver = a.rows(index * TILE_ROWS, TILE_ROWS);
         let sums = accumulate_tile::<S, V, FloatMath>(simd, sums, sliver, panel, Prefetch::none(panel));
-        for (row, sums) in sums.into_iter().enumerate() {
-            if let Some(out) = out.get_mut(row) {
-                *out = sums;
-            }
+        store_rows::<S, V>(sums, out);
+    }
+}
+
+/// Stores as many rows of a tile as `out` has. The loop has a fixed length, so that the tile stays in registers.
+#[inline(always)]
+pub fn store_rows<S: Simd, const V: usize>(sums: [Lanes<S, V>; TILE_ROWS], out: &mut [Lanes<S, V>]) {
+    for (row, sums) in sums.into_iter().enumerate() {
+        if let Some(out) = out.get_mut(row) {
+            *out = sums;
         }
+    }
+}
+
+#[inline(always)]
+pub fn subtract<S: Simd, const V: usize>(simd: S, row: &mut Lanes<S, V>, amounts: Lanes<S, V>) {
+    for vector in 0..V {
+        row[vector] = simd.sub_f32s(row[vector], amounts[vector]);
+    }
+}
+
+#[inline(always)]
+pub fn multiply<S: Simd, const V: usize>(simd: S, row: &mut Lanes<S, V>, factors: Lanes<S, V>) {
+    for vector in 0..V {
+        row[vector] = simd.mul_f32s(row[vector], factors[vector]);
     }
 }
 

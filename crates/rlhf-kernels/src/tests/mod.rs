@@ -78,6 +78,42 @@ fn reference_attention_is_correct_when_it_cuts_a_segment_into_chunks() {
 }
 
 #[test]
+fn attention_over_long_sequences_with_shared_prefixes_is_correct_and_the_same_on_any_threads() {
+    let rng = &mut StdRng::seed_from_u64(1);
+    for round in 0..12 {
+        let key_heads = rng.random_range(1..3);
+        let size = [64, 20, 128, 256][round % 4];
+        let window = (round % 3 == 0).then(|| rng.random_range(1..300));
+        let heads = Heads { window, ..Heads::new(key_heads * rng.random_range(1..5), key_heads, size) };
+        // Each segment continues some of the previous segment's ancestors, which gives a tree in depth-first order.
+        let mut segments: Vec<Segment> = Vec::new();
+        for _ in 0..rng.random_range(1..6) {
+            let start = segments.last().map_or(0, |last| last.rows.end);
+            let mut context = segments.last().map_or(Vec::new(), |last| last.visible().cloned().collect());
+            context.truncate(rng.random_range(0..3));
+            segments.push(Segment { rows: start..start + rng.random_range(1..250), context });
+        }
+        let tokens = segments[segments.len() - 1].rows.end;
+        let segments: Segments = segments.into_iter().collect();
+        let [d, query] = [(); 2].map(|()| random(rng, &[tokens, heads.query_width()]));
+        let [key, value] = [(); 2].map(|()| random(rng, &[tokens, heads.key_width()]));
+        let input = Qkv { query, key, value };
+        let run = |kernels: &dyn Kernels| {
+            let attended = kernels.attend(&input, heads, &segments).unwrap();
+            let d = kernels.attend_backward(&d, &input, &attended, heads, &segments).unwrap();
+            [attended.output, d.query, d.key, d.value].iter().flat_map(floats).collect::<Vec<_>>()
+        };
+
+        let got = on_threads(1, None, || run(&Cpu));
+        let want = run(&Reference::matching(&Cpu));
+        assert!(got.iter().zip(want).all(|(got, want)| (got - want).abs() < 2e-5), "round {round}");
+        for (threads, width) in [(7, None), (3, Some(Emulated::Avx2))] {
+            assert!(on_threads(threads, width, || run(&Cpu)) == got, "round {round}, {threads} threads, {width:?}");
+        }
+    }
+}
+
+#[test]
 fn the_backward_scratch_is_linear_and_its_jobs_cover_every_pair_once() {
     use crate::layout::tiles::{TILE, Tiles};
     use crate::workspace::BACKWARD_SCRATCH_ROWS;

@@ -16,7 +16,7 @@ use super::backend::{Bf16Backend, Multiplier};
 use super::block::{Accumulators, Block, HALF, Line, SIDE, pack_by_rows, pack_by_terms, write_part};
 use super::prefetch::Prefetcher;
 use super::softmax::{exp2, mask_outside, round_into, vectors, vectors_mut, whole_chunks};
-use crate::cpu::attention::chunk_ranges;
+use crate::cpu::attention::batch::{QueryBatch, QueryRange};
 use crate::cpu::dispatch::{dispatch, here};
 use crate::cpu::memory::{Scratch, SharedPtr, UninitTensor, read};
 use crate::cpu::simd::prefetch;
@@ -40,7 +40,7 @@ pub fn paged(backend: Bf16Backend, input: &Qkv, heads: Heads, pages: &PageTables
     forward(backend, input, heads, &pages.segments(), false)
 }
 
-/// A `[tokens, heads × size]` buffer, viewed as a list of heads. A *head index* is `token × heads + head`.
+/// A `[tokens, heads × size]` buffer, viewed as a list of heads.
 #[derive(Clone, Copy)]
 pub struct HeadBuffer<'a> {
     pub data: &'a [bf16],
@@ -155,18 +155,6 @@ pub unsafe fn store_head(
     }
 }
 
-/// The queries of one task, and the keys that they attend to. All belong to the same segment and the same KV head.
-pub struct QueryBatch {
-    /// The head index of each query.
-    pub head_indices: Vec<usize>,
-    /// The head index of each key, in order of position, starting at `first_position`.
-    key_indices: Vec<usize>,
-    /// A multiple of [`SIDE`].
-    first_position: usize,
-    /// For each query, the positions that it attends to. Neither end decreases from one query to the next.
-    pub visible: Vec<Range<usize>>,
-}
-
 /// Converts the positions `visible` to columns of the span that starts at position `span_start`.
 #[inline(always)]
 pub fn visible_columns(visible: &Range<usize>, span_start: usize) -> Range<usize> {
@@ -180,73 +168,14 @@ pub fn strip_columns(visible: &[Range<usize>], span_start: usize) -> Range<usize
     visible_columns(&(visible[0].start / SIDE * SIDE..visible[visible.len() - 1].end), span_start)
 }
 
-impl QueryBatch {
-    /// Splits the keys at positions that are multiples of [`KEY_SPAN`]. Yields each span's first position and its keys.
-    pub fn spans(&self) -> impl Iterator<Item = (usize, &[usize])> {
-        let first_len = self.key_indices.len().min(KEY_SPAN - self.first_position % KEY_SPAN);
-        let (first, rest) = self.key_indices.split_at(first_len);
-        let later_starts = (self.first_position + first_len..).step_by(KEY_SPAN);
-        std::iter::once((self.first_position, first)).chain(later_starts.zip(rest.chunks(KEY_SPAN)))
-    }
-
-    /// Splits all the queries into batches, and runs `task` on each in parallel. If `causal` is set, a segment's keys
-    /// include its own rows.
-    pub fn for_each(segments: &[Segment], heads: Heads, causal: bool, task: impl Fn(Self) + Sync) {
-        let group = heads.queries_per_kv_head();
-        let mut all = Vec::new();
-        let tokens = segments.last().map_or(0, |last| last.rows.end);
-        // Each thread should get about four tasks.
-        let even_share = tokens * heads.query / (4 * rayon::current_num_threads());
-        let batch_size = even_share.next_multiple_of(SIDE).clamp(2 * SIDE, MAX_QUERIES_PER_TASK);
-        for segment in segments {
-            // Queries are numbered `token × group + head within the group`.
-            let query_range = segment.rows.start * group..segment.rows.end * group;
-            for query_range in chunk_ranges(query_range, batch_size) {
-                all.extend((0..heads.key).map(|key_head| (segment, key_head, query_range.clone())));
-            }
-        }
-        all.into_par_iter().for_each(|(segment, key_head, query_range)| {
-            let own_rows = if causal { segment.rows.start..query_range.end.div_ceil(group) } else { 0..0 };
-            let context = segment.position();
-            let visible = |token: usize| {
-                let keys = context + if causal { token + 1 - segment.rows.start } else { 0 };
-                heads.window_start(keys)..keys
-            };
-            let first_position = visible(query_range.start / group).start / SIDE * SIDE;
-            let mut key_indices = Vec::with_capacity(context + own_rows.len() - first_position);
-            let mut position = 0;
-            for rows in segment.context.iter().cloned().chain([own_rows]) {
-                let skipped = first_position.saturating_sub(position);
-                position += rows.len();
-                key_indices.extend((rows.start + skipped..rows.end).map(|row| row * heads.key + key_head));
-            }
-            let (visible, head_indices) = tokens_and_head_indices(query_range, heads, key_head)
-                .map(|(token, index)| (visible(token), index))
-                .unzip();
-            task(Self { head_indices, key_indices, first_position, visible });
-        });
-    }
-}
-
-/// Yields the token and the head index of each query of one KV head. Queries are numbered
-/// `token × group + head within the group`.
-pub fn tokens_and_head_indices(
-    query_range: Range<usize>,
-    heads: Heads,
-    key_head: usize,
-) -> impl Iterator<Item = (usize, usize)> {
-    let group = heads.queries_per_kv_head();
-    let mut token = query_range.start / group;
-    let mut head = query_range.start % group;
-    query_range.map(move |_| {
-        let found = (token, token * heads.query + key_head * group + head);
-        head += 1;
-        if head == group {
-            token += 1;
-            head = 0;
-        }
-        found
-    })
+/// Splits all the queries into batches, and runs `task` on each in parallel. If `causal` is set, a segment's keys include
+/// its own rows.
+pub fn for_each_batch(segments: &[Segment], heads: Heads, causal: bool, task: impl Fn(QueryBatch) + Sync) {
+    let tokens = segments.last().map_or(0, |last| last.rows.end);
+    // Each thread should get about four tasks.
+    let even_share = tokens * heads.query / (4 * rayon::current_num_threads());
+    let ranges = QueryRange::all(segments, heads, even_share.clamp(2 * SIDE, MAX_QUERIES_PER_TASK));
+    ranges.into_par_iter().for_each(|range| task(range.batch(heads, causal)));
 }
 
 fn forward(
@@ -267,7 +196,7 @@ fn forward(
     let mut log_sum_exp = UninitTensor::new((tokens, heads.query));
     let output_ptr = output.shared();
     let log_sum_exp_ptr = log_sum_exp.shared();
-    QueryBatch::for_each(segments, heads, causal, |queries| {
+    for_each_batch(segments, heads, causal, |queries| {
         let task = ForwardTask {
             backend,
             query,
@@ -318,7 +247,7 @@ impl WithSimd for ForwardTask<'_> {
         output_sums[..head_indices.len() * width].fill(0.0);
         let mut softmaxes = vec![OnlineSoftmax { max: f32::NEG_INFINITY, sum: 0.0 }; head_indices.len()];
 
-        for (span_start, span) in self.queries.spans() {
+        for (span_start, span) in self.queries.key_blocks(KEY_SPAN) {
             key.prefetch(span);
             value.prefetch(span);
             let keys = key.pack_right(backend, span, &mut key_scratch);

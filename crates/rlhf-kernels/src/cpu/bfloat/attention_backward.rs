@@ -1,5 +1,5 @@
-//! The backward pass of attention in bfloat16. As in float32, the tasks for `dQ` and the tasks for `dK` and `dV` each
-//! recompute the attention weights, so that no two tasks add to the same element.
+//! The backward pass of attention in bfloat16. The tasks for `dQ` and the tasks for `dK` and `dV` each recompute the
+//! attention weights, so that no two tasks add to the same element.
 //!
 //! With weights `P = exp(S - log_sum_exp)` and `delta = dO · O`, the gradient of the scores is
 //! `dS = P × (dO · V - delta)`.
@@ -13,15 +13,16 @@ use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
 use super::attention::{
-    HeadBuffer, KEY_SPAN, QueryBatch, SCORE_STRIDE, store_head, strip_columns, tokens_and_head_indices, visible_columns,
+    HeadBuffer, KEY_SPAN, SCORE_STRIDE, for_each_batch, store_head, strip_columns, visible_columns,
 };
 use super::backend::Bf16Backend;
 use super::block::SIDE;
 use super::softmax::{exp2, mask_outside, round_into, vectors, vectors_mut};
-use crate::cpu::attention::chunk_ranges;
-use crate::cpu::attention_backward::softmax_delta;
+use crate::cpu::attention::backward::softmax_delta;
+use crate::cpu::attention::batch::{QueryBatch, tokens_and_head_indices};
 use crate::cpu::dispatch::{dispatch, here};
 use crate::cpu::memory::{Scratch, SharedPtr, UninitTensor, read};
+use crate::cpu::tasks::chunk_ranges;
 use crate::{AttentionOutput, Heads, Qkv, Segments, require};
 
 /// The most keys in one task. They share the cost of packing the queries.
@@ -76,7 +77,7 @@ pub fn backward(
     rayon::join(
         || (0..key_ranges.len() * heads.key).into_par_iter().with_max_len(1).for_each(run_key_task),
         || {
-            QueryBatch::for_each(segments, heads, true, |queries| {
+            for_each_batch(segments, heads, true, |queries| {
                 dispatch(here!(), QueryGradientTask { saved, queries, d_query })
             })
         },
@@ -157,7 +158,7 @@ impl WithSimd for QueryGradientTask<'_> {
         let (d_scores, d_queries) = rest.split_at_mut(SIDE * SCORE_STRIDE);
         d_queries.fill(0.0);
 
-        for (span_start, span) in self.queries.spans() {
+        for (span_start, span) in self.queries.key_blocks(KEY_SPAN) {
             let keys = key.pack_right(backend, span, &mut key_scratch);
             let values = value.pack_right(backend, span, &mut value_scratch);
             let key_terms = key.pack_terms(span, &mut key_terms_scratch);

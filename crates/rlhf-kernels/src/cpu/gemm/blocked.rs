@@ -117,7 +117,9 @@ pub fn multiply_transposed<A: Element, T: Element>(c: Destination, a: Matrix<A>,
 /// Splits `c` among tasks, each of which packs its own columns of `b`.
 pub fn multiply<W: Weights>(c: Destination, a: LeftOperand, b: W) {
     let rows = a.rows();
-    let (lanes, vectors) = vector_shape();
+    let (lanes, max_vectors) = vector_shape();
+    // A LoRA adapter has fewer columns than the widest tile.
+    let vectors = b.columns().div_ceil(lanes).next_power_of_two().min(max_vectors);
     let width = lanes * vectors;
     let threads = threads_for(rows * b.terms() * b.columns());
     let panels = b.columns().div_ceil(width);

@@ -8,7 +8,7 @@ use std::ops::Range;
 use pulp::{Simd, WithSimd};
 
 use super::output::{Destination, GemmOutput, OutputRegion, store};
-use super::weights::{Weights, for_each_term, slab_terms};
+use super::weights::{Weights, for_each_term, fragment_terms};
 use crate::cpu::dispatch::{dispatch, here, vector_shape};
 use crate::cpu::memory::Scratch;
 use crate::cpu::tasks::{run_tasks, split_range, threads_for};
@@ -33,7 +33,12 @@ pub fn multiply<W: Weights>(c: Destination, a: Matrix, b: W) {
         // SAFETY: the region is within `c`, and belongs to this task.
         unsafe {
             let target = c.open(&region, accumulators, false);
-            Gemv { c: target, a, b, columns, depth: b.depth(), lookahead }.run();
+            // The last group prefetches nothing, because what follows it would only waste memory bandwidth.
+            let last_group = columns.start + (columns.len() - 1) / group * group;
+            let depth = b.depth();
+            Gemv { c: target, a, b, columns: columns.start..last_group, depth, lookahead }.run();
+            let target = target.at(0, last_group - columns.start);
+            Gemv { c: target, a, b, columns: last_group..columns.end, depth, lookahead: 0 }.run();
             c.close(&region, accumulators);
         }
     });
@@ -97,7 +102,7 @@ impl<W: Weights, const R: usize, const V: usize> Shaped<'_, W, R, V> {
     fn run<S: Simd>(self, simd: S) {
         let Gemv { c, a, ref columns, depth, .. } = self.0;
         let width = V * S::F32_LANES;
-        let step = slab_terms::<S, W>();
+        let step = fragment_terms::<S, W>();
         let mut rows = [a.data; R];
         for (index, row) in rows.iter_mut().enumerate() {
             *row = &a.data[index.min(a.rows - 1) * a.row_stride..][..a.columns];
@@ -108,7 +113,7 @@ impl<W: Weights, const R: usize, const V: usize> Shaped<'_, W, R, V> {
                 let block_end = a.columns.min(block_start + depth);
                 let mut sums = [[simd.splat_f32s(0.0); V]; R];
                 let mut term = block_start;
-                // Whole slabs have a loop of their own, in which the compiler knows their size.
+                // Whole fragments have a loop of their own, in which the compiler knows their size.
                 while term + step <= block_end {
                     self.accumulate(simd, &mut sums, rows, &tile_columns, term, step);
                     term += step;
@@ -139,15 +144,15 @@ impl<W: Weights, const R: usize, const V: usize> Shaped<'_, W, R, V> {
         for row in &mut rows {
             *row = &row[first_term..][..terms];
         }
-        let mut slabs = [b.load_slab(simd, columns, first_term, lookahead); V];
-        for (vector, slab) in slabs.iter_mut().enumerate().skip(1) {
+        let mut fragments = [b.load_fragment(simd, columns, first_term, lookahead); V];
+        for (vector, fragment) in fragments.iter_mut().enumerate().skip(1) {
             // A vector past the last column repeats it.
             let first_column = (columns.start + vector * S::F32_LANES).min(columns.end - 1);
-            *slab = b.load_slab(simd, &(first_column..columns.end), first_term, lookahead);
+            *fragment = b.load_fragment(simd, &(first_column..columns.end), first_term, lookahead);
         }
         for_each_term::<S, W, V>(
             simd,
-            &slabs,
+            &fragments,
             terms,
             #[inline(always)]
             |vector, term, weights| {

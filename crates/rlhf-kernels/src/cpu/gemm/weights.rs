@@ -20,7 +20,7 @@ pub trait Weights: Copy + Send + Sync {
 
     /// The part of a column-major matrix that is read at one time: a vector of words from each of as many columns as a
     /// vector has lanes.
-    type Slab<S: Simd>: Copy;
+    type Fragment<S: Simd>: Copy;
 
     /// The number of terms that are stored in 32 bits.
     const TERMS_PER_WORD: usize;
@@ -35,36 +35,42 @@ pub trait Weights: Copy + Send + Sync {
     /// The distance between columns in bytes if the matrix is column-major, and `None` if it is row-major.
     fn column_stride(self) -> Option<usize>;
 
-    /// Loads a slab of a column-major matrix, starting at `first_term`. It prefetches what lies `lookahead` bytes ahead.
-    fn load_slab<S: Simd>(self, simd: S, columns: &Range<usize>, first_term: usize, lookahead: isize) -> Self::Slab<S>;
+    /// Loads a fragment of a column-major matrix, starting at `first_term`. It prefetches what lies `lookahead` bytes ahead.
+    fn load_fragment<S: Simd>(
+        self,
+        simd: S,
+        columns: &Range<usize>,
+        first_term: usize,
+        lookahead: isize,
+    ) -> Self::Fragment<S>;
 
-    /// Calls `visit(part, vector)` for each term in one word of a slab, in order. The vector has a lane for each column.
-    fn unpack_word<S: Simd>(simd: S, slab: &Self::Slab<S>, word: usize, visit: impl FnMut(usize, S::f32s));
+    /// Calls `visit(part, vector)` for each term in one word of a fragment, in order. The vector has a lane for each column.
+    fn unpack_word<S: Simd>(simd: S, fragment: &Self::Fragment<S>, word: usize, visit: impl FnMut(usize, S::f32s));
 
     /// Packs a block of a row-major matrix into consecutive panels of `width` columns.
     fn pack_row_major(self, terms: Range<usize>, columns: Range<usize>, panels: &mut [f32], width: usize);
 }
 
-/// The number of terms in a whole [slab](Weights::Slab).
+/// The number of terms in a whole [fragment](Weights::Fragment).
 #[inline(always)]
-pub fn slab_terms<S: Simd, W: Weights>() -> usize {
+pub fn fragment_terms<S: Simd, W: Weights>() -> usize {
     S::F32_LANES * W::TERMS_PER_WORD
 }
 
-/// Calls `visit(slab, term, vector)` for the first `terms` terms of each slab, in order of the terms. The slabs take
+/// Calls `visit(fragment, term, vector)` for the first `terms` terms of each fragment, in order of the terms. The fragments take
 /// turns, so that the CPU can overlap the work on them.
 #[inline(always)]
 pub fn for_each_term<S: Simd, W: Weights, const N: usize>(
     simd: S,
-    slabs: &[W::Slab<S>; N],
+    fragments: &[W::Fragment<S>; N],
     terms: usize,
     mut visit: impl FnMut(usize, usize, S::f32s),
 ) {
     for word in 0..terms.div_ceil(W::TERMS_PER_WORD) {
-        for (index, slab) in slabs.iter().enumerate() {
+        for (index, fragment) in fragments.iter().enumerate() {
             W::unpack_word(
                 simd,
-                slab,
+                fragment,
                 word,
                 #[inline(always)]
                 |part, vector| {
@@ -85,7 +91,7 @@ pub fn even_depth(terms: usize, max_depth: usize) -> usize {
 
 impl<T: Element> Weights for Matrix<'_, T> {
     type Math = FloatMath;
-    type Slab<S: Simd> = TransposedSquare<S>;
+    type Fragment<S: Simd> = TransposedSquare<S>;
 
     const TERMS_PER_WORD: usize = 4 / size_of::<T>();
 
@@ -106,13 +112,19 @@ impl<T: Element> Weights for Matrix<'_, T> {
     }
 
     #[inline(always)]
-    fn load_slab<S: Simd>(self, simd: S, columns: &Range<usize>, first_term: usize, lookahead: isize) -> Self::Slab<S> {
+    fn load_fragment<S: Simd>(
+        self,
+        simd: S,
+        columns: &Range<usize>,
+        first_term: usize,
+        lookahead: isize,
+    ) -> Self::Fragment<S> {
         TransposedSquare::load(simd, self.transposed(), columns, first_term, lookahead)
     }
 
     #[inline(always)]
-    fn unpack_word<S: Simd>(simd: S, slab: &Self::Slab<S>, word: usize, mut visit: impl FnMut(usize, S::f32s)) {
-        let word = slab.word(word);
+    fn unpack_word<S: Simd>(simd: S, fragment: &Self::Fragment<S>, word: usize, mut visit: impl FnMut(usize, S::f32s)) {
+        let word = fragment.word(word);
         for part in 0..Self::TERMS_PER_WORD {
             visit(part, T::widen_lanes(simd, word, part));
         }
@@ -159,15 +171,16 @@ pub fn pack_panels<S: Simd, const V: usize, W: Weights>(
         return b.pack_row_major(terms, columns, panels, width);
     };
     let panels: &mut [S::f32s] = bytemuck::cast_slice_mut(panels);
-    let step = slab_terms::<S, W>();
+    let step = fragment_terms::<S, W>();
     for (group, first_column) in columns.clone().step_by(lanes).enumerate() {
         let panel = &mut panels[group / V * V * terms.len() + group % V..];
         for first_term in terms.clone().step_by(step) {
-            let slab = b.load_slab(simd, &(first_column..columns.end), first_term, (lanes * column_stride) as isize);
+            let fragment =
+                b.load_fragment(simd, &(first_column..columns.end), first_term, (lanes * column_stride) as isize);
             let target = &mut panel[(first_term - terms.start) * V..];
             for_each_term::<S, W, 1>(
                 simd,
-                &[slab],
+                &[fragment],
                 step.min(terms.end - first_term),
                 #[inline(always)]
                 |_, term, vector| target[term * V] = vector,

@@ -4,7 +4,7 @@
 //! head's dimensions while the values are summed. Sequences that share pages, as the responses to one prompt do, are
 //! attended together, so those pages are read from memory once.
 //!
-//! Every sum has the same terms in the same order as in [`attention`](super::attention), so the sampler gives the same
+//! Every sum has the same terms in the same order as in the [forward pass](super::forward), so the sampler gives the same
 //! bits as the trainer.
 
 use std::ops::Range;
@@ -12,16 +12,20 @@ use std::ops::Range;
 use candle_core::Result;
 use pulp::Simd;
 
-use super::attention::{KEY_BLOCK, QkvRows, exponentiate, head_rows};
-use super::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
-use super::element::{Element, Precision, convert, with_precision};
-use super::gemm::gemv::Gemv;
-use super::gemm::output::GemmOutput;
-use super::memory::{Scratch, SharedPtr, UninitTensor, read};
-use super::simd::{exp, prefetch};
-use super::tasks::{run_tasks, split_range};
-use super::tile::{Lanes, Matrix, TILE_ROWS};
-use crate::{AttentionOutput, Heads, PageTables, Qkv};
+use super::{KEY_BLOCK, QkvRows, exponentiate};
+use crate::cpu::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
+use crate::cpu::element::{Element, Precision, convert, with_precision};
+use crate::cpu::gemm::gemv::Gemv;
+use crate::cpu::gemm::output::GemmOutput;
+use crate::cpu::memory::{Scratch, SharedPtr, UninitTensor, read};
+use crate::cpu::simd::{exp, prefetch};
+use crate::cpu::tasks::{run_tasks, split_range};
+use crate::cpu::tile::{Lanes, Matrix, TILE_ROWS};
+use crate::{AttentionOutput, Heads, PageTables, Qkv, require};
+
+const TASKS_PER_THREAD: usize = 3;
+/// The most bytes of each key that one task reads. The blocks that it has prefetched must fit in the L2 cache.
+const MAX_ROW_BYTES: usize = 1024;
 
 /// The queries are float32, and the paged KV cache is float32 or bfloat16.
 pub fn attend(input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput> {
@@ -29,7 +33,8 @@ pub fn attend(input: &Qkv, heads: Heads, pages: &PageTables) -> Result<Attention
 }
 
 fn attend_in<T: Precision>(input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput> {
-    let sequences = input.tokens(heads, &pages.segments())?;
+    let sequences = input.queries(heads)?;
+    require!(sequences == pages.sequences());
     let query = read(&input.query)?;
     let key = read::<T>(&input.key)?;
     let value = read(&input.value)?;
@@ -43,16 +48,21 @@ fn attend_in<T: Precision>(input: &Qkv, heads: Heads, pages: &PageTables) -> Res
     let mut order: Vec<usize> = (0..sequences).collect();
     order.sort_unstable_by_key(|&sequence| pages.sequences[sequence]);
     let groups = sharing_groups(&order, heads, pages);
+    // A task takes adjacent KV heads if there are enough tasks. Memory serves long runs of a row faster than short ones.
+    let head_parts = (TASKS_PER_THREAD * rayon::current_num_threads())
+        .div_ceil(groups.len())
+        .max((heads.key_width() * size_of::<T>()).div_ceil(MAX_ROW_BYTES))
+        .min(heads.key);
 
     let (lanes, max_vectors) = vector_shape();
     let head_vectors = heads.size.div_ceil(lanes);
     let vectors = max_vectors.min(1 << head_vectors.trailing_zeros());
-    run_tasks(groups.len() * heads.key, |task| {
+    run_tasks(groups.len() * head_parts, |task| {
         let task = DecodeTask {
             inputs,
             pages,
-            sequences: groups[task / heads.key],
-            key_head: task % heads.key,
+            sequences: groups[task / head_parts],
+            key_heads: split_range(task % head_parts, head_parts, heads.key, 1),
             output: output_ptr,
             log_sum_exp: log_sum_exp_ptr,
         };
@@ -65,7 +75,6 @@ fn attend_in<T: Precision>(input: &Qkv, heads: Heads, pages: &PageTables) -> Res
 /// Splits the sorted sequences into groups that share their first block of keys. A large group is split further, so
 /// that each thread has several tasks.
 fn sharing_groups<'a>(order: &'a [usize], heads: Heads, pages: &PageTables) -> Vec<&'a [usize]> {
-    const TASKS_PER_THREAD: usize = 3;
     let max_group = (order.len() * heads.key).div_ceil(TASKS_PER_THREAD * rayon::current_num_threads());
     let first_block = |sequence: usize| pages.sequences[sequence].0.get(..KEY_BLOCK.div_ceil(pages.size));
     let mut groups = Vec::new();
@@ -84,6 +93,13 @@ struct KeyBlock<'a> {
     pages: &'a [u32],
 }
 
+/// One KV head of a sequence's [`KeyBlock`].
+struct HeadBlock<'a> {
+    sequence: usize,
+    key_head: usize,
+    keys: &'a KeyBlock<'a>,
+}
+
 /// The part of a [`KeyBlock`] that lies in one page.
 struct PageSpan {
     /// The index of its first key within the block.
@@ -94,12 +110,12 @@ struct PageSpan {
     upcoming_row: usize,
 }
 
-/// Computes the output of some sequences, for the query heads of one KV head.
+/// Computes the output of some sequences, for the query heads of some KV heads.
 struct DecodeTask<'a, T> {
     inputs: QkvRows<'a, T>,
     pages: &'a PageTables<'a>,
     sequences: &'a [usize],
-    key_head: usize,
+    key_heads: Range<usize>,
     output: SharedPtr,
     log_sum_exp: SharedPtr,
 }
@@ -134,11 +150,14 @@ impl<T: Element> Tiled for DecodeTask<'_, T> {
     fn run<S: Simd, const V: usize>(self, simd: S) {
         let heads = self.inputs.heads;
         let group_size = heads.queries_per_kv_head();
-        let count = self.sequences.len() * group_size;
+        let queries_per_head = self.sequences.len() * group_size;
+        let count = self.key_heads.len() * queries_per_head;
         let width = heads.size.next_multiple_of(S::F32_LANES);
         // The index of a query's head in a `[sequences, query heads]` buffer.
         let head_index = |query: usize| {
-            self.sequences[query / group_size] * heads.query + self.key_head * group_size + query % group_size
+            let key_head = self.key_heads.start + query / queries_per_head;
+            let sequence = self.sequences[query % queries_per_head / group_size];
+            sequence * heads.query + key_head * group_size + query % group_size
         };
 
         let mut scratch = Scratch::take();
@@ -166,10 +185,13 @@ impl<T: Element> Tiled for DecodeTask<'_, T> {
                 let sharing_queries = sharing.len() * group_size;
                 if let Some(keys) = self.key_block(sharing[0], block) {
                     let tiles = sharing_queries.div_ceil(TILE_ROWS);
-                    for tile in 0..tiles {
-                        let queries = split_range(tile, tiles, sharing_queries, 1);
-                        let part = states.part(first_query + queries.start..first_query + queries.end);
-                        self.attend_block::<S, V>(simd, sharing[0], &keys, part, scores, &mut conversion_scratch);
+                    for (index, key_head) in self.key_heads.clone().enumerate() {
+                        let first = index * queries_per_head + first_query;
+                        for queries in (0..tiles).map(|tile| split_range(tile, tiles, sharing_queries, 1)) {
+                            let part = states.part(first + queries.start..first + queries.end);
+                            let block = HeadBlock { sequence: sharing[0], key_head, keys: &keys };
+                            self.attend_block::<S, V>(simd, block, part, scores, &mut conversion_scratch);
+                        }
                     }
                 }
                 first_query += sharing_queries;
@@ -229,14 +251,13 @@ impl<'a, T: Element> DecodeTask<'a, T> {
     fn attend_block<S: Simd, const V: usize>(
         &self,
         simd: S,
-        sequence: usize,
-        block: &KeyBlock,
+        HeadBlock { sequence, key_head, keys: block }: HeadBlock,
         mut states: QueryStates,
         scores: &mut [f32],
         scratch: &mut Scratch,
     ) {
         let QkvRows { key, value, heads, .. } = self.inputs;
-        let kv_rows = |data, rows: &Range<usize>| head_rows(data, heads.key_width(), self.key_head, heads.size, rows);
+        let kv_rows = |data, rows: &Range<usize>| head_rows(data, heads, key_head, rows);
         let count = states.queries.rows;
         assert!(scores.len() >= count * KEY_BLOCK && block.positions.len() <= KEY_BLOCK);
         for PageSpan { offset, rows, .. } in self.spans(sequence, block) {
@@ -259,7 +280,7 @@ impl<'a, T: Element> DecodeTask<'a, T> {
             let sum = WeightedValues {
                 weights: &scores[offset..],
                 values: whole_vectors(kv_rows(value, &rows), S::F32_LANES, scratch),
-                upcoming: key.as_ptr().wrapping_add(upcoming_row * heads.key_width() + self.key_head * heads.size),
+                upcoming: key.as_ptr().wrapping_add(upcoming_row * heads.key_width() + key_head * heads.size),
                 upcoming_stride: heads.key_width(),
             };
             match count {
@@ -309,6 +330,13 @@ impl QueryStates<'_> {
         }
         self.sum.copy_from_slice(&sums[..count]);
     }
+}
+
+/// Returns one head's columns in some rows of the KV cache.
+#[inline(always)]
+fn head_rows<'a, T>(cache: &'a [T], heads: Heads, key_head: usize, rows: &Range<usize>) -> Matrix<'a, T> {
+    let start = rows.start * heads.key_width() + key_head * heads.size;
+    Matrix::row_major(&cache[start..], rows.len(), heads.size, heads.key_width())
 }
 
 /// Returns `rows` in float32, with a whole number of vectors in each row. It copies them to `scratch` only if it must.
