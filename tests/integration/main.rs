@@ -31,6 +31,7 @@ mod packages;
 mod parallelism;
 mod planning;
 mod plugins;
+mod quantization;
 mod recipes;
 mod rewards;
 mod row_contents;

@@ -380,6 +380,17 @@ fn the_kv_cache_holds_five_times_as_many_responses_when_they_average_a_tenth_of_
     assert!(stats.preemptions < rows.len() / 4, "{stats:?}");
 }
 
+/// The responses to a prompt that ends just before a page boundary need more pages than those to a longer prompt.
+#[test]
+fn nothing_is_preempted_if_the_cache_budget_is_ample() {
+    let model = load("llama", Head::Language, false);
+    let prompts = [vec![5; 31], vec![6; 33]];
+    let requests = Vec::from_iter(prompts.iter().map(|prompt| EngineRequest { prompt, streams: vec![[0; 4]; 3] }));
+    let config = EngineConfig { max_new_tokens: 16, end_tokens: Vec::new(), ..engine_config(1.0, 64, 1 << 30) };
+    let (_, EngineReport { stats, .. }) = generate(&model, &requests, &config, GenerateOptions::default());
+    assert_eq!(stats.preemptions, 0);
+}
+
 #[test]
 fn prefill_batches_many_prompts_and_keeps_the_decode_batch_full() {
     let model = load("llama", Head::Language, false);
@@ -393,8 +404,8 @@ fn prefill_batches_many_prompts_and_keeps_the_decode_batch_full() {
     assert!(stats.rows >= 64 * (stats.steps - 40), "{stats:?}");
 }
 
-/// In bfloat16, decoding multiplies by fused weight matrices. Trained weights are copied into those, and frozen ones
-/// are stored there.
+/// Decoding multiplies by fused weight matrices. Frozen weights are stored there, and in bfloat16 trained ones are copied
+/// there.
 #[test]
 fn decoding_with_fused_weights_or_adapters_agrees_with_scoring() {
     let rows = short_prompts(2);

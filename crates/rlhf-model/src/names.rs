@@ -5,6 +5,8 @@ pub(crate) const LANGUAGE_HEAD: &str = "lm_head.weight";
 pub(crate) const ADAPTER_FILE: &str = "adapter_model.safetensors";
 /// The prefix that peft adds to each tensor's name.
 pub(crate) const ADAPTER_PREFIX: &str = "base_model.model.";
+/// The key in an adapter's safetensors metadata that names the quantization of the base that it was trained on.
+pub(crate) const BASE_QUANTIZATION: &str = "base_quantization";
 /// The file next to a reward model's adapter that holds the fields of `config.json` that training has set.
 pub(crate) const REWARD_FIELDS: &str = "reward_config.json";
 /// The field of a reward model's `config.json` that records the format of its training data.

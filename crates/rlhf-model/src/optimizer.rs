@@ -71,7 +71,7 @@ impl AdamW {
                 entries.push(TensorEntry::new(format!("{}.{name}", parameter.name), place, moment, Sharded::Optimizer));
             }
         }
-        write_tensors(path, entries, &[], model.params.ranks.world)
+        write_tensors(path, entries, &[], &[], model.params.ranks.world)
     }
 
     /// Reads the moments that were saved after this many steps.

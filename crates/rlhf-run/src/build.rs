@@ -18,7 +18,7 @@ use rlhf_train::{Distill, MicroBatcher, Objective, PairScorer, Preference, Refer
 use crate::device::{open_kernels, peak_flops};
 use crate::estimate;
 use crate::job::{Job, SamplingJob};
-use crate::options::{engine_config, inference_options, micro_batch_limits, model_options};
+use crate::options::{engine_config, inference_options, may_share_base, micro_batch_limits, model_options};
 use crate::plugins::ObjectivePlugins;
 use crate::pretrained::Pretrained;
 use crate::spec::{AuxiliaryModels, PpoSpec, Role, RunSpec, SourceKind};
@@ -63,7 +63,7 @@ impl Job {
         let actor = self.actor.load(self.cluster.place(model_options(Role::Actor, &self.settings)))?;
         let auxiliary = AuxiliaryModels::try_from_fn(|role| {
             let Some(model) = auxiliary.get(role) else { return Ok(None) };
-            let share = (model.name() == self.actor.name()).then_some(&actor);
+            let share = (model.name() == self.actor.name() && may_share_base(role, &self.settings)).then_some(&actor);
             model.load(self.cluster.place(ModelOptions { share, ..model_options(role, &self.settings) })).map(Some)
         })?;
         Ok(LoadedModels { actor, auxiliary })

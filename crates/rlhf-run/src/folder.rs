@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rlhf_settings::{EXPERIMENT, PROJECT, Settings};
 use rlhf_track::{EVENTS, METRICS, SAMPLES, report};
 
+pub const ADAPTER: &str = "adapter";
 pub const CHECKPOINTS: &str = "checkpoints";
 pub const CONFIG: &str = "config.yaml";
 pub const MANIFEST: &str = "run.json";

@@ -65,12 +65,18 @@ pub(crate) fn inference_options(settings: &Settings) -> ModelOptions<'static> {
 }
 
 /// Returns the format of the frozen base model's matrices, if they are quantized.
-pub(crate) fn quantization(settings: &Settings) -> Option<Quantization> {
+fn quantization(settings: &Settings) -> Option<Quantization> {
     match (settings.model.int4, settings.model.int8) {
         (true, _) => Some(Quantization::Int4),
         (_, true) => Some(Quantization::Int8),
         _ => None,
     }
+}
+
+/// Whether a model in this role, if it starts from the actor's files, uses the actor's frozen weights. The reference
+/// policy and the critic then share a quantized base, but a teacher must be the model that its files hold.
+pub(crate) fn may_share_base(role: Role, settings: &Settings) -> bool {
+    role != Role::Teacher || quantization(settings).is_none()
 }
 
 /// Returns a trained model's LoRA rank, which is 0 if it has no adapters.

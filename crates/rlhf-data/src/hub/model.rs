@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use hf_hub::RepoTypeModel;
+use rayon::prelude::*;
 use rlhf_track::console;
 use serde_json::Value;
 
@@ -103,7 +104,8 @@ impl ModelFiles {
         let weights = self.weight_files()?;
         let names = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"];
         let paths = names.into_iter().chain(weights.iter().map(String::as_str)).map(|name| self.folder.join(name));
-        Ok(sha256(paths.filter(|path| path.exists()).map(|path| sha256_of_file(&path)).collect::<Result<String>>()?))
+        let paths: Vec<PathBuf> = paths.filter(|path| path.exists()).collect();
+        Ok(sha256(paths.par_iter().map(|path| sha256_of_file(path)).collect::<Result<String>>()?))
     }
 }
 

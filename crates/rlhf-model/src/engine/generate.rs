@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
+use rlhf_kernels::PAGE_SIZE;
 use rlhf_kernels::SampledToken;
 use serde::{Deserialize, Serialize};
 
@@ -104,7 +105,9 @@ fn workload(requests: &[EngineRequest], config: &EngineConfig, may_cancel: bool)
     let group_sizes = requests.iter().map(|request| request.streams.len());
     let largest_group = group_sizes.clone().max().unwrap_or(1);
     // Both are upper bounds. The first allows for the limit on concurrency, and the second for shorter prompts.
-    let if_all_longest = config.max_cache_tokens(longest_prompt, requests.len(), largest_group);
+    // Responses share only whole pages, so a prompt that nearly fills its last page costs them the most.
+    let costliest_prompt = (longest_prompt + 1).next_multiple_of(PAGE_SIZE) - 1;
+    let if_all_longest = config.max_cache_tokens(costliest_prompt, requests.len(), largest_group);
     let if_all_concurrent =
         requests.iter().map(|request| config.max_cache_tokens(request.prompt.len(), 1, request.streams.len())).sum();
     Workload {

@@ -5,10 +5,12 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use rlhf_kernels::Quantization;
+use safetensors::tensor::Metadata;
 use serde_json::Value;
 
 use crate::arch::builder::Lora;
-use crate::names::{ADAPTER_FILE, ADAPTER_PREFIX};
+use crate::names::{ADAPTER_FILE, ADAPTER_PREFIX, BASE_QUANTIZATION};
 
 const CONFIG: &str = "adapter_config.json";
 /// The peft options that change what an adapter computes, and that are not implemented here.
@@ -27,6 +29,8 @@ pub struct StoredAdapter {
     pub lora: Lora,
     /// The number of outputs of the head, if this is a classifier's adapter.
     pub labels: Option<usize>,
+    /// The format of the base model that rlhf trained the adapter on, if that was quantized.
+    pub base_quantization: Option<Quantization>,
 }
 
 impl StoredAdapter {
@@ -48,7 +52,12 @@ impl StoredAdapter {
             let alpha = alpha.context("its `lora_alpha` is not a number above 0")?;
             // rsLoRA scales by `alpha / sqrt(rank)` instead of `alpha / rank`.
             let alpha = if config["use_rslora"] == true { alpha * (rank as f64).sqrt() } else { alpha };
-            let mut shapes = tensor_shapes(folder)?;
+            let header = read_header(folder)?;
+            let mut shapes: BTreeMap<String, Vec<usize>> =
+                header.tensors().into_iter().map(|(name, info)| (name, info.shape.clone())).collect();
+            let format_name = header.metadata().as_ref().and_then(|metadata| metadata.get(BASE_QUANTIZATION));
+            let base_quantization =
+                Quantization::ALL.into_iter().find(|format| format_name.is_some_and(|name| name == format.name()));
             let head = shapes.remove(&format!("{ADAPTER_PREFIX}{HEAD}"));
             let labels = head.and_then(|shape| shape.first().copied());
             ensure!(
@@ -59,7 +68,7 @@ impl StoredAdapter {
             );
             let lora = Lora { rank: rank as usize, alpha, targets: targets(&config, &modules(&shapes)?), seed: 0 };
             let base = base_model(&config);
-            anyhow::Ok(Self { folder: std::path::absolute(folder)?, base, lora, labels })
+            anyhow::Ok(Self { folder: std::path::absolute(folder)?, base, lora, labels, base_quantization })
         };
         open().with_context(|| format!("cannot use the adapter in {}", folder.display()))
     }
@@ -118,7 +127,7 @@ fn modules(shapes: &BTreeMap<String, Vec<usize>>) -> Result<BTreeSet<String>> {
     Ok(modules)
 }
 
-fn tensor_shapes(folder: &Path) -> Result<BTreeMap<String, Vec<usize>>> {
+fn read_header(folder: &Path) -> Result<Metadata> {
     let file = &folder.join(ADAPTER_FILE);
     ensure!(file.is_file(), "it has no {ADAPTER_FILE}; pickle weights (.bin) are not read, so save it again with peft");
     let read = || {
@@ -126,8 +135,7 @@ fn tensor_shapes(folder: &Path) -> Result<BTreeMap<String, Vec<usize>>> {
         let mut length = [0; 8];
         file.read_exact(&mut length)?;
         let header = std::io::BufReader::new(file.take(u64::from_le_bytes(length).min(100 << 20)));
-        let metadata: safetensors::tensor::Metadata = serde_json::from_reader(header)?;
-        anyhow::Ok(metadata.tensors().into_iter().map(|(name, info)| (name, info.shape.clone())).collect())
+        anyhow::Ok(serde_json::from_reader(header)?)
     };
     read().with_context(|| format!("its {ADAPTER_FILE} is damaged"))
 }

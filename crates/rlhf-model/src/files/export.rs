@@ -14,7 +14,7 @@ use crate::arch::config::Family;
 use crate::files::writer::{Holding, TensorEntry, write_tensors};
 use crate::layers::{Adapter, Linear};
 use crate::model::Model;
-use crate::names::{ADAPTER_FILE, ADAPTER_PREFIX, REWARD_FIELDS, TRAINED_ON};
+use crate::names::{ADAPTER_FILE, ADAPTER_PREFIX, BASE_QUANTIZATION, REWARD_FIELDS, TRAINED_ON};
 use crate::params::form::{Stacked, StackedPart, StoredForm};
 use crate::params::{ParamId, ParamStore, Parameter};
 
@@ -56,7 +56,7 @@ impl Model {
             }
             entries.push(entry);
         }
-        write_tensors(&folder.join("model.safetensors"), entries, &self.carried, ranks.world)?;
+        write_tensors(&folder.join("model.safetensors"), entries, &self.carried, &[], ranks.world)?;
         self.write_json(&folder.join("config.json"), &self.exported_config(dtype))
     }
 
@@ -90,7 +90,14 @@ impl Model {
         let entries = self.params.trainable_places().map(|(Parameter { name, value, .. }, place)| {
             TensorEntry::new(format!("{ADAPTER_PREFIX}{}", for_peft(name)), place, value, Sharded::Parameters)
         });
-        write_tensors(&folder.join(ADAPTER_FILE), entries.collect(), &[], self.params.ranks.world)?;
+        let metadata = self.params.quantization().map(|format| (BASE_QUANTIZATION, format.name()));
+        write_tensors(
+            &folder.join(ADAPTER_FILE),
+            entries.collect(),
+            &[],
+            metadata.as_slice(),
+            self.params.ranks.world,
+        )?;
 
         let mut targets: BTreeSet<&str> = lora.targets.iter().map(String::as_str).collect();
         if targets.remove("all-linear") {

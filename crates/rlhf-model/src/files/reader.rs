@@ -8,7 +8,10 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::{DType, Device, Tensor};
+use bytemuck::Pod;
+use candle_core::{DType, Device, Tensor, WithDType};
+use half::{bf16, f16};
+use rayon::prelude::*;
 use rlhf_core::Sharded;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -19,6 +22,9 @@ use crate::names::{LANGUAGE_HEAD, bare};
 use crate::params::form::{StackedPart, StoredForm};
 use crate::params::layout::ContiguousRange;
 use crate::params::{ParamId, ParamLayout, ParamStore};
+
+/// A tensor is read in chunks of this size, on all threads.
+const READ_BYTES: usize = 1 << 20;
 
 pub(crate) struct TensorReader {
     /// The tensors that have not been taken yet, by their [`bare`] names.
@@ -228,21 +234,23 @@ impl StoredTensor {
 
     /// Reads these runs of elements into a tensor of this shape. Elements outside the runs are zero.
     fn read_runs(&self, runs: &[ContiguousRange], shape: &[usize]) -> Result<Tensor> {
-        let dtype = match self.info.dtype {
-            Dtype::F32 => DType::F32,
-            Dtype::F16 => DType::F16,
-            Dtype::BF16 => DType::BF16,
+        match self.info.dtype {
+            Dtype::F32 => self.read_runs_as::<f32>(runs, shape),
+            Dtype::F16 => self.read_runs_as::<f16>(runs, shape),
+            Dtype::BF16 => self.read_runs_as::<bf16>(runs, shape),
             other => bail!("its type {other:?} is not supported; use float32, float16 or bfloat16 weights"),
-        };
-        let file = File::open(&self.file)?;
-        let width = dtype.size_in_bytes();
-        let start = self.info.data_offsets.0;
-        let mut bytes = vec![0; shape.iter().product::<usize>() * width];
-        for ContiguousRange { held, start_in_whole } in runs {
-            let offset = self.data_start + (start + start_in_whole * width) as u64;
-            file.read_exact_at(&mut bytes[held.start * width..held.end * width], offset)?;
         }
-        Ok(Tensor::from_raw_buffer(&bytes, dtype, shape, &Device::Cpu)?)
+    }
+
+    fn read_runs_as<T: WithDType + Pod>(&self, runs: &[ContiguousRange], shape: &[usize]) -> Result<Tensor> {
+        let file = File::open(&self.file)?;
+        let mut values = vec![T::zeroed(); shape.iter().product()];
+        for ContiguousRange { held, start_in_whole } in runs {
+            let start = self.data_start + (self.info.data_offsets.0 + start_in_whole * size_of::<T>()) as u64;
+            let chunks = bytemuck::cast_slice_mut(&mut values[held.clone()]).par_chunks_mut(READ_BYTES).enumerate();
+            chunks.try_for_each(|(index, bytes)| file.read_exact_at(bytes, start + (index * READ_BYTES) as u64))?;
+        }
+        Ok(Tensor::from_vec(values, shape, &Device::Cpu)?)
     }
 
     pub fn bytes(&self) -> Result<Vec<u8>> {

@@ -17,6 +17,9 @@ use crate::files::reader::StoredTensor;
 use crate::params::ParamLayout;
 use crate::params::layout::ContiguousRange;
 
+/// The most elements that are converted and written at a time, so that a large embedding is never copied whole.
+const WRITE_ELEMENTS: usize = 1 << 20;
+
 /// The values of one parameter, which are written as one tensor or as several consecutive ones.
 pub(crate) struct TensorEntry<'a> {
     /// The name and the shape of each stored tensor.
@@ -76,14 +79,13 @@ impl<'a> TensorEntry<'a> {
         }
 
         let width = self.dtype.size_in_bytes();
-        let values = local.flatten_all()?.narrow(0, share.start, share.len())?.to_dtype(self.dtype)?;
-        let bytes = values.data();
+        let values = local.flatten_all()?;
         for ContiguousRange { held, start_in_whole } in runs {
-            let start = held.start.max(share.start);
             let end = held.end.min(share.end);
-            if start < end {
+            for start in (held.start.max(share.start)..end).step_by(WRITE_ELEMENTS) {
+                let chunk = values.narrow(0, start, WRITE_ELEMENTS.min(end - start))?.to_dtype(self.dtype)?;
                 let position = offset + (start_in_whole + start - held.start) * width;
-                file.write_all_at(&bytes[(start - share.start) * width..(end - share.start) * width], position as u64)?;
+                file.write_all_at(&chunk.data(), position as u64)?;
             }
         }
         Ok(())
@@ -95,9 +97,10 @@ pub(crate) fn write_tensors(
     path: &Path,
     entries: Vec<TensorEntry>,
     copied: &[StoredTensor],
+    metadata: &[(&str, &str)],
     world: ProcessGroup,
 ) -> Result<()> {
-    let header = header(&entries, copied);
+    let header = header(&entries, copied, metadata);
     let write = || {
         world.broadcast_from_leader(|| Ok(File::create(path)?.write_all(&header)?))?;
         let file = File::options().write(true).open(path)?;
@@ -124,8 +127,11 @@ fn byte_len(StoredTensor { info, .. }: &StoredTensor) -> usize {
     info.data_offsets.1 - info.data_offsets.0
 }
 
-fn header(entries: &[TensorEntry], copied: &[StoredTensor]) -> Vec<u8> {
+fn header(entries: &[TensorEntry], copied: &[StoredTensor], metadata: &[(&str, &str)]) -> Vec<u8> {
     let mut table = json!({"__metadata__": {"format": "pt"}});
+    for &(key, value) in metadata {
+        table["__metadata__"][key] = value.into();
+    }
     let mut offset = 0;
     let mut add = |name: &str, dtype, shape: &[usize], bytes: usize| {
         table[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + bytes]});

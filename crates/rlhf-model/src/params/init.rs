@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use candle_core::{DType, Device, Tensor};
 use rand::Rng;
 use rlhf_core::Sharded;
-use rlhf_kernels::{Kernels, Quantization, Weight};
+use rlhf_kernels::{Cpu, Kernels, Quantization, Weight};
 
 use crate::hardware::Hardware;
 use crate::params::form::StoredForm;
@@ -165,7 +165,8 @@ impl ParamSpec {
             Init::Zeros => zeros()?,
             Init::Uniform => place.local_part(Sharded::Parameters, uniform(&self.shape, rng)?)?,
             Init::Stored | Init::StoredOrZeros => match stored(self, place)? {
-                Some(tensor) if self.trainable || self.shape.len() != 2 => tensor.to_dtype(DType::F32)?,
+                Some(tensor) if tensor.dtype() == DType::F32 && self.trainable => tensor,
+                Some(tensor) if self.trainable || self.shape.len() != 2 => Cpu.convert(&tensor, DType::F32)?,
                 Some(matrix) if let Some(format) = self.quantization => return Ok(format.quantize(&matrix)?),
                 Some(matrix) if hardware.reads_as_stored() => matrix,
                 Some(matrix) => matrix.to_dtype(hardware.precision)?,

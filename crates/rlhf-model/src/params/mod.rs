@@ -19,7 +19,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_core::Sharded;
-use rlhf_kernels::{Kernels, Weight};
+use rlhf_kernels::{Kernels, Quantization, Weight};
 
 pub use self::balance::ExpertLoad;
 pub use self::gradients::Gradients;
@@ -93,6 +93,11 @@ impl ParamStore {
             Some(weight) => Ok(weight.to_dense()?),
             None => self.places[index].gather(&self.all[index].value),
         }
+    }
+
+    /// Returns the format of the quantized matrices, if there are any.
+    pub fn quantization(&self) -> Option<Quantization> {
+        self.quantized.iter().flatten().find_map(Weight::quantization)
     }
 
     pub fn is_quantized(&self, ParamId(index): ParamId) -> bool {

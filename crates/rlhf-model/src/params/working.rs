@@ -13,7 +13,6 @@ use rlhf_core::Sharded;
 use rlhf_dist::PendingCollective;
 use rlhf_kernels::{PendingFetch, Weight};
 
-use crate::hardware::Hardware;
 use crate::params::shard::assemble;
 use crate::params::{ParamId, ParamStore};
 
@@ -96,10 +95,9 @@ impl ParamStore {
         self.working().fused.get(&first).cloned().map(Weight::Dense)
     }
 
-    /// Returns the groups of a unit's matrices that are worth fusing. The CPU's float32 GEMM gains nothing from it, and
-    /// shards are flat, so they cannot be fused.
+    /// Returns the groups of a unit's matrices that can be fused. Shards are flat, so they cannot.
     fn groups_to_fuse(&self, unit: usize) -> &[Vec<ParamId>] {
-        if Hardware::of(&*self.kernels).reads_as_stored() || self.is_sharded(Sharded::Parameters) {
+        if self.is_sharded(Sharded::Parameters) {
             return &[];
         }
         self.fusable.get(unit).map_or(&[], Vec::as_slice)
@@ -130,7 +128,9 @@ impl ParamStore {
             let groups = self.groups_to_fuse(unit).to_vec();
             for group in groups {
                 let ParamId(first) = group[0];
-                if self.all[first].trainable {
+                // In float32 the CPU keeps each matrix in the type that it was stored in, and those may differ.
+                let has_one_type = group.iter().all(|id| self.working_dtype(id.0) == self.working_dtype(first));
+                if self.all[first].trainable || !has_one_type {
                     continue;
                 }
                 self.allocate_fused(&mut self.working(), &group)?;

@@ -18,7 +18,7 @@ use self::memory::{ModelLoad, SamplingLoad};
 pub use self::remedies::{check_fits, check_fits_here};
 pub(crate) use self::time::step_time;
 use crate::job::{Job, SamplingJob};
-use crate::options::{engine_config, inference_options, micro_batch_limits, model_options};
+use crate::options::{engine_config, inference_options, may_share_base, micro_batch_limits, model_options};
 use crate::spec::{PromptBatch, Role, RunSpec, SourceKind};
 
 /// Estimates one rank's memory over a training run.
@@ -36,7 +36,7 @@ pub fn memory(spec: &RunSpec) -> Result<MemoryEstimate> {
         memory.add_model(ModelLoad {
             config,
             options: &model_options(role, settings),
-            shares_frozen_weights: has_actors_base && settings.model.lora_rank > 0,
+            shares_frozen_weights: has_actors_base && settings.model.lora_rank > 0 && may_share_base(role, settings),
             offloads_optimizer: learning.optimizer_offload,
             micro_batch: micro_batch_of(micro_batches(spec, learning.mini_batch_size, learning).tokens),
         })?;

@@ -1,12 +1,15 @@
 //! The settings that follow from LoRA, and from starting at an existing adapter.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use rlhf_data::expand_home;
+use rlhf_kernels::Quantization;
 use rlhf_model::StoredAdapter;
 use rlhf_settings::DraftSettings;
+use rlhf_track::console;
 
+use crate::folder;
 use crate::pretrained::{base_of, follow_run_folder};
 
 /// Makes `model.path` name a whole model. A run's folder becomes the model that it trained, and an adapter's folder
@@ -31,14 +34,43 @@ pub fn resolve_model_path(draft: &mut DraftSettings) -> Result<()> {
         draft.settings.reference.path.get_or_insert(adapter.folder.to_string_lossy().into());
         continue_adapter(draft, adapter);
     } else if let Some(folder) = model.lora_adapter.as_ref().filter(|folder| folder.exists()) {
+        ensure!(
+            !model.path.as_deref().is_some_and(|path| is_export_of(Path::new(&expand_home(path)), folder)),
+            "model.path is a run's export, which already has model.lora_adapter merged in; leave the adapter out"
+        );
         let adapter = StoredAdapter::open(folder)?;
         continue_adapter(draft, adapter);
     }
     Ok(())
 }
 
-/// An existing adapter's rank, alpha and targets override the settings.
+/// Whether `model` is the export of the run whose exported adapter is `adapter`.
+fn is_export_of(model: &Path, adapter: &Path) -> bool {
+    let adapter = folder::resolved(adapter);
+    adapter.ends_with(folder::ADAPTER)
+        && adapter.parent().is_some_and(|run| folder::is_run(run) && run.join(folder::MODEL) == folder::resolved(model))
+}
+
+/// A quantization format that the user gives replaces the one in a run's stored settings.
+pub fn prefer_given_quantization(draft: &mut DraftSettings) {
+    if draft.settings.model.int4 && draft.settings.model.int8 {
+        match (draft.is_stored("model.int4"), draft.is_stored("model.int8")) {
+            (true, false) => draft.settings.model.int4 = false,
+            (false, true) => draft.settings.model.int8 = false,
+            _ => {}
+        }
+    }
+}
+
+/// An existing adapter's rank, alpha and targets override the settings. Its base is quantized as it was in training,
+/// unless the settings say otherwise.
 fn continue_adapter(draft: &mut DraftSettings, adapter: StoredAdapter) {
+    let is_format_set = ["model.int4", "model.int8"].iter().any(|key| draft.is_given(key) || draft.is_stored(key));
+    if let Some(format) = adapter.base_quantization.filter(|_| !is_format_set) {
+        draft.settings.model.int4 = format == Quantization::Int4;
+        draft.settings.model.int8 = format == Quantization::Int8;
+        console::note(format!("model.{}=true, as when the adapter was trained", format.name()));
+    }
     let lora = adapter.lora;
     let model = &mut draft.settings.model;
     let differences = [

@@ -85,7 +85,11 @@ impl Resolver {
         if let Some(adapter) = &resolver.actor.adapter {
             console::note(format!("adapter: {}", adapter.folder.display()));
         }
-        if is_starting_model && let Some(run) = inputs.file.as_deref().and_then(folder::run_of) {
+        let has_given_adapter = resolver.actor.adapter.is_some() && !draft.is_stored("model.lora_adapter");
+        if is_starting_model
+            && !has_given_adapter
+            && let Some(run) = inputs.file.as_deref().and_then(folder::run_of)
+        {
             console::warn(format!(
                 "{} is the untrained model that the run started from; for the trained one, name the folder {} in \
                  place of its {}",

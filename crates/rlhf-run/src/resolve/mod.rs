@@ -37,7 +37,6 @@ pub use self::recommend::Recommendation;
 pub use self::training::training;
 use crate::job::Job;
 use crate::layout::Layout;
-use crate::options::quantization;
 use crate::pretrained::Pretrained;
 use crate::self_check::KernelChecker;
 use crate::stopping::end_when_stuck;
@@ -51,6 +50,7 @@ const IF_STUCK: &str = "The job is ended, and resumes from its last checkpoint i
 pub fn read_settings(inputs: &Inputs, registry: &Registry) -> Result<DraftSettings> {
     let is_stored = inputs.file.as_deref().and_then(folder::run_of).is_some();
     let mut draft = DraftSettings::read(&Inputs { is_stored, ..inputs.clone() }, registry)?;
+    adapter::prefer_given_quantization(&mut draft);
     adapter::resolve_model_path(&mut draft)?;
     adapter::raise_lora_learning_rates(&mut draft);
     Ok(draft)
@@ -148,7 +148,7 @@ impl Resolver {
     /// since a kernel that is replaced by its reference may need more.
     fn check_kernels(&mut self, actor_use: ModelUse, others: &[(&ModelConfig, ModelUse)]) -> Result<()> {
         let Some(checker) = &mut self.kernel_checker else { return Ok(()) };
-        let actor_use = ModelUse { is_quantized: quantization(&self.draft.settings).is_some(), ..actor_use };
+        let actor_use = ModelUse { is_quantized: self.draft.settings.quantization_setting().is_some(), ..actor_use };
         checker.check([(&self.actor.config, actor_use)].into_iter().chain(others.iter().copied()))?;
         self.layout.topology.hardware = Hardware::of(&*self.cluster.kernels);
         Ok(())

@@ -151,7 +151,10 @@ fn gpu_choices(spec: &RunSpec, largest: usize) -> Vec<Choice> {
 fn cpu_choices(spec: &RunSpec, largest: usize) -> Vec<Choice> {
     let mut choices = Vec::new();
     let mut add_sizes = |hold: Hold, smallest: usize| {
-        choices.push(Choice { hold, max_tokens: largest, recomputes: false });
+        // A 4-bit base is chosen only to save memory, and the activations would take more than it does.
+        if !spec.settings.model.int4 {
+            choices.push(Choice { hold, max_tokens: largest, recomputes: false });
+        }
         choices.extend(halvings(largest, smallest).map(|max_tokens| Choice { hold, max_tokens, recomputes: true }));
     };
     if spec.layout.shards_span_nodes() && spec.settings.actor.learning.hold == Hold::Auto {

@@ -14,7 +14,7 @@ use crate::checkpoint::{self, Occasion, Position};
 use crate::{atomic, folder};
 
 /// For the actor and the critic, the folders of the exported model and of its LoRA adapter.
-const EXPORT_FOLDERS: [(&str, &str); 2] = [(folder::MODEL, "adapter"), ("critic", "critic_adapter")];
+const EXPORT_FOLDERS: [(&str, &str); 2] = [(folder::MODEL, folder::ADAPTER), ("critic", "critic_adapter")];
 
 impl TrainingLoop<'_> {
     /// Saves and exports after the last step, and marks the run as finished.
