@@ -13,6 +13,7 @@ mod command_line;
 #[path = "../common.rs"]
 mod common;
 mod cuda;
+mod curricula;
 mod data;
 mod defaults;
 mod devices;

@@ -19,6 +19,8 @@ const FEATURES: [&[&str]; 6] = [
         "train --plugin grpo",
         "train --plugin gae --plugin low_var_kl",
         "train --plugin grpo agent.path=agent.py",
+        "train --plugin grpo agent.path=players.py --plugin replay",
+        "train --plugin rloo --plugin pass_rate data.train_files=[] data.generator=generator.py",
         "sft data.train_files=chats.jsonl",
         "dpo data.train_files=pairs.jsonl",
         "distill data.train_files=chats.jsonl teacher.path=models/llama3",
@@ -35,6 +37,13 @@ const FEATURES: [&[&str]; 6] = [
 ];
 const AGENT: &str = "from wire import *\n\ndef run(data, base_url, api_key):\n    \
     return [len(ask(base_url, api_key, [user(data['prompt'])], max_tokens=2)['message']['content']) for _ in 'ab'][-1]\n";
+
+/// Two roles with structured output and turn scores, and the frozen model.
+const PLAYERS: &str = "from wire import *\n\ndef run(data, base_url, api_key):\n    \
+    digit = {'type': 'json_schema', 'json_schema': {'schema': {'enum': [1, 2, 3]}}}\n    \
+    play = lambda **who: int(ask(base_url, api_key, [user(data['prompt'])], response_format=digit, **who)['message']['content'])\n    \
+    a, b, c = play(user='a'), play(user='b'), play(model='reference')\n    \
+    return {'score': {'a': a - b, 'b': b - c}, 'turn_scores': [a / 4, None]}\n";
 
 /// Returns every pair of a case's values, each with the index of its feature.
 fn value_pairs<const N: usize>(case: [&str; N]) -> BTreeSet<[(usize, &str); 2]> {
@@ -76,6 +85,8 @@ fn with_inputs() -> Sandbox {
     );
     sandbox.write("wire.py", std::fs::read(repository("tests/python/wire.py")).unwrap());
     sandbox.write("agent.py", AGENT);
+    sandbox.write("players.py", PLAYERS);
+    sandbox.write("generator.py", "def row(index, seed):\n    return {'prompt': f'Row {seed % 100}'}\n");
     sandbox.run("sft model.path=models/llama data.train_files=chats.jsonl model.lora_rank=2 --out start");
     sandbox
 }
@@ -87,7 +98,9 @@ fn every_pair_of_features_ends_on_the_same_bytes_after_a_kill() {
     for (number, case) in covering_cases(FEATURES, |_| false).into_iter().enumerate() {
         let [job @ .., twin_settings] = case;
         let rollout_settings = if job[0].starts_with("train") { ROLLOUT_SETTINGS } else { "" };
-        let job = format!("{} {rollout_settings} data.batch_size=2 trainer.steps=6 actor.lr=1e-3", job.join(" "));
+        let job = job.join(" ");
+        let (command, settings) = job.split_once(' ').unwrap();
+        let job = format!("{command} {rollout_settings} {settings} data.batch_size=2 trainer.steps=6 actor.lr=1e-3");
         sandbox.run(&format!("{job} --out {number}"));
 
         let twin = format!("{job} {twin_settings} --out twin-{number}");

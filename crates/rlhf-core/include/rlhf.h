@@ -1,7 +1,7 @@
-/* rlhf.h: the plugin ABI of rlhf, version 1.3. SPDX-License-Identifier: MIT OR Apache-2.0
+/* rlhf.h: the plugin ABI of rlhf, version 1.4. SPDX-License-Identifier: MIT OR Apache-2.0
  *
- * A plugin adds a reward, an advantage estimator, a loss or a parallelism strategy to rlhf. In this file the "host"
- * is the rlhf process that loads the plugin, and a "row" is one record of the training dataset.
+ * A plugin adds a reward, an advantage estimator, a loss, a curriculum or a parallelism strategy to rlhf. In this file
+ * the "host" is the rlhf process that loads the plugin, and a "row" is one record of the training dataset.
  *
  * Getting started
  *   1. Choose a kind (RLHF_KIND_*), and write the functions that the kind requires.
@@ -44,7 +44,7 @@
  *   the same result on each. These are the exceptions:
  *   - A reward or a loss gets only its rank's share of the sequences, although `prepare` gets the whole mini-batch.
  *   - A reward that saves state scores every sequence on rank 0.
- *   - `balance` is called on rank 0 only.
+ *   - `balance` and a curriculum's functions are called on rank 0 only.
  *   A checkpoint stores the state of rank 0's instance.
  *
  * Compatibility
@@ -65,7 +65,7 @@ extern "C" {
 #endif
 
 #define RLHF_ABI_MAJOR 1
-#define RLHF_ABI_MINOR 3
+#define RLHF_ABI_MINOR 4
 
 #define RLHF_OK 0
 #define RLHF_ERROR 1
@@ -99,6 +99,9 @@ extern "C" {
 #define RLHF_KIND_PARALLEL 7
 /* A preference loss is the objective of `rlhf dpo` or `rlhf reward`. It requires `compare`. Since 1.2. */
 #define RLHF_KIND_PREFERENCE_LOSS 8
+/* A curriculum chooses what each step trains on. It requires `select`, or `replay` with RLHF_NEEDS_EPISODES; `record`
+ * is optional. Since 1.4. */
+#define RLHF_KIND_CURRICULUM 9
 
 /* The bits of rlhf_plugin.needs; combine them with |. Most of them ask for an input that takes work to compute,
  * which the host provides only on request. Each comment starts with the kinds that the bit applies to. */
@@ -120,7 +123,7 @@ extern "C" {
 /* Policy loss: the host calls `prepare` on each whole mini-batch, which costs an extra forward pass. */
 #define RLHF_NEEDS_MINI_BATCH 0x80u
 
-/* The remaining needs are available since 1.2. */
+/* The next five needs are available since 1.2. */
 
 /* Policy loss, preference loss: the host provides the reference policy's log-probabilities. */
 #define RLHF_NEEDS_REFERENCE 0x100u
@@ -133,6 +136,13 @@ extern "C" {
 /* Policy loss: the plugin promises a zero gradient on any sequence whose advantages are all zero, so the host may
  * skip such sequences. */
 #define RLHF_NEEDS_ONLY_ADVANTAGED 0x1000u
+
+/* The remaining needs are available since 1.4. */
+
+/* Advantage: the host provides `turn_ids` and `roles`. */
+#define RLHF_NEEDS_TURNS 0x2000u
+/* Curriculum: the host provides `episodes`, calls `replay`, and turns on importance correction. */
+#define RLHF_NEEDS_EPISODES 0x4000u
 
 /* The bits of rlhf_plugin.flags. Unlike a need, a flag may be ignored by the host. */
 
@@ -152,7 +162,7 @@ struct rlhf_host {
      * - In `loss`, it is this micro-batch's contribution to a metric, which the host sums over the mini-batch.
      * - In any other function, it is ignored. */
     void (*metric)(const rlhf_host *host, const char *name, double value);
-    /* Appends `count` bytes to the saved state. Only `save` may call it. */
+    /* Appends `count` bytes to the call's result. Only `save` and `replay` may call it. */
     void (*write)(const rlhf_host *host, const uint8_t *bytes, size_t count);
 };
 
@@ -200,6 +210,12 @@ typedef struct rlhf_advantage_batch {
 
     float *advantages; /* output, [tokens]; masked elements are ignored */
     float *returns;    /* output, [tokens] the critic's targets; masked elements are ignored */
+
+    /* Since 1.4. These are NULL unless the plugin declares RLHF_NEEDS_TURNS. */
+    /* [tokens] The index of each token's turn within its sequence, from 0. The masked tokens after a reply belong to
+     * its turn. A turn's own score is the reward of its last unmasked token. */
+    const uint32_t *turn_ids;
+    const char *const *roles; /* [sequences] the role that the policy played; "" unless the agent scores roles */
 } rlhf_advantage_batch;
 
 /* The inputs and outputs of `divergence`. Each token's outputs must depend only on that token's inputs. */
@@ -329,6 +345,28 @@ typedef struct rlhf_work {
     const size_t *response_lengths;
 } rlhf_work;
 
+/* Since 1.4. The input of `select` and `replay`: the batch that a curriculum is choosing for. */
+typedef struct rlhf_selection {
+    size_t size;
+    /* The batch's number, from 1. It is the step's number, unless dynamic sampling takes several batches in a step. */
+    uint64_t batch;
+    uint64_t seed;      /* a seed for this call's random numbers; it depends only on the run's seed and the batch */
+    size_t batch_size;  /* the number of rows in a batch */
+    uint64_t row_count; /* rows are numbered from 0 up to this; 0 if the data has no end */
+} rlhf_selection;
+
+/* Since 1.4. The input of `record`: the episodes that were sampled for one row, in one role. */
+typedef struct rlhf_group {
+    size_t size;
+    uint64_t batch;       /* the number of the batch that they were sampled for */
+    uint64_t row;         /* their row */
+    size_t count;         /* the number of episodes; at least 1 */
+    const double *scores; /* [count] each episode's score, before shaping */
+    size_t episode_bytes; /* 0 unless the plugin declares RLHF_NEEDS_EPISODES */
+    /* [episode_bytes] The episodes, in a form that only the host reads. Copy them to hand them back in `replay`. */
+    const uint8_t *episodes;
+} rlhf_group;
+
 /* Declares a parameter, which users set with `--plugin NAME:name=value`. */
 typedef struct rlhf_param {
     const char *name;
@@ -399,6 +437,18 @@ typedef struct rlhf_plugin {
 
     /* Preference loss, since 1.2. Fills batch->losses, batch->derivatives and batch->rewards. */
     int32_t (*compare)(void *self, const rlhf_host *host, const rlhf_pair_batch *batch);
+
+    /* Since 1.4. For each batch the host calls `select`, samples and scores the rows, calls `replay`, and then `record`
+     * for each new group. With rollout.lag, `select` is called that many batches ahead. */
+
+    /* Curriculum. Edits `rows`, [batch_size], in place. On entry it holds the rows that the run would take without a
+     * curriculum. A batch must not repeat a row. */
+    int32_t (*select)(void *self, const rlhf_host *host, const rlhf_selection *selection, uint64_t *rows);
+    /* Curriculum, optional. Receives the scores of one group. */
+    int32_t (*record)(void *self, const rlhf_host *host, const rlhf_group *group);
+    /* Curriculum, with RLHF_NEEDS_EPISODES. Passes the `episodes` of up to batch_size earlier groups to host->write.
+     * The host trains on them after the batch's own. */
+    int32_t (*replay)(void *self, const rlhf_host *host, const rlhf_selection *selection);
 } rlhf_plugin;
 
 /* Lists the plugins in a library. The first three fields are the same in every version of the ABI. */

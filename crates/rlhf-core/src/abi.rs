@@ -8,7 +8,7 @@
 use std::ffi::{c_char, c_void};
 
 pub const MAJOR: u32 = 1;
-pub const MINOR: u32 = 3;
+pub const MINOR: u32 = 4;
 
 pub const OK: i32 = 0;
 pub const ERROR: i32 = 1;
@@ -21,6 +21,7 @@ pub const KIND_KL_CONTROL: u32 = 5;
 pub const KIND_POLICY_LOSS: u32 = 6;
 pub const KIND_PARALLEL: u32 = 7;
 pub const KIND_PREFERENCE_LOSS: u32 = 8;
+pub const KIND_CURRICULUM: u32 = 9;
 
 pub const FLAG_SURROGATE: u32 = 0x01;
 
@@ -145,6 +146,8 @@ growing! {
         components: *const f32,
         advantages: *mut f32,
         returns: *mut f32,
+        turn_ids: *const u32,
+        roles: *const *const c_char,
     }
 
     struct KlBatch {
@@ -219,6 +222,22 @@ growing! {
         response_lengths: *const usize,
     }
 
+    struct Selection {
+        batch: u64,
+        seed: u64,
+        batch_size: usize,
+        row_count: u64,
+    }
+
+    struct Group {
+        batch: u64,
+        row: u64,
+        count: usize,
+        scores: *const f64,
+        episode_bytes: usize,
+        episodes: *const u8,
+    }
+
     struct Plugin {
         kind: u32,
         needs: u32,
@@ -246,6 +265,9 @@ growing! {
         plan: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const Cluster, *mut Plan) -> i32>,
         balance: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const Work, *mut u32) -> i32>,
         compare: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const PairBatch) -> i32>,
+        select: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const Selection, *mut u64) -> i32>,
+        record: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const Group) -> i32>,
+        replay: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const Selection) -> i32>,
     }
 
     struct Library {

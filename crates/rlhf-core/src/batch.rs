@@ -65,12 +65,27 @@ pub struct AdvantageBatch<'a> {
     /// The name and the `[sequences]` values of each reward component. The components are the score, the details that
     /// the reward reported, and each shaper's contribution.
     pub components: &'a [(&'a str, &'a [f32])],
+    /// `[tokens]`: the index of each token's turn within its sequence, from 0. The masked tokens after a reply belong to
+    /// its turn. It is empty without [`Needs::TURNS`](crate::Needs::TURNS).
+    pub turn_ids: &'a [u32],
+    /// `[sequences]`: the role that the policy played, which is empty unless the agent scores roles. It is empty without
+    /// [`Needs::TURNS`](crate::Needs::TURNS).
+    pub roles: &'a [&'a str],
 }
 
 impl AdvantageBatch<'_> {
     /// Returns each sequence's index range in the `[tokens]` arrays.
     pub fn sequences(&self) -> impl ExactSizeIterator<Item = Range<usize>> {
         sequence_ranges(self.offsets)
+    }
+
+    /// Returns the index range of each turn of one of the [`sequences`](Self::sequences). It needs `turn_ids`.
+    pub fn turns(&self, sequence: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let mut end = sequence.start;
+        self.turn_ids[sequence].chunk_by(u32::eq).map(move |turn| {
+            end += turn.len();
+            end - turn.len()..end
+        })
     }
 
     /// Returns `[sequences]`: the sum of each sequence's rewards, including those on masked tokens.

@@ -11,8 +11,8 @@ use std::sync::OnceLock;
 
 use crate::abi::Growing;
 use crate::{
-    Advantage, AdvantageBatch, Cluster, Kl, KlControl, LossBatch, Pair, Parallel, Params, Plan, Plugin, PolicyLoss,
-    PreferenceLoss, Progress, Report, Response, Result, Reward, Shaper, Side, Work, abi,
+    Advantage, AdvantageBatch, Cluster, Curriculum, Group, Kl, KlControl, LossBatch, Pair, Parallel, Params, Plan,
+    Plugin, PolicyLoss, PreferenceLoss, Progress, Report, Response, Result, Reward, Selection, Shaper, Side, Work, abi,
 };
 
 /// A library's descriptors, built on first use and never freed.
@@ -78,6 +78,11 @@ pub fn policy_loss<P: PolicyLoss>() -> abi::Plugin {
 
 pub fn preference_loss<P: PreferenceLoss>() -> abi::Plugin {
     abi::Plugin { compare: Some(compare::<P>), ..common_fields::<P>(abi::KIND_PREFERENCE_LOSS, P::SURROGATE) }
+}
+
+pub fn curriculum<P: Curriculum>() -> abi::Plugin {
+    let common = common_fields::<P>(abi::KIND_CURRICULUM, false);
+    abi::Plugin { select: Some(select::<P>), record: Some(record::<P>), replay: Some(replay::<P>), ..common }
 }
 
 pub fn parallel<P: Parallel>() -> abi::Plugin {
@@ -208,6 +213,22 @@ unsafe fn loss_batch<'a>(raw: *const abi::LossBatch) -> Result<LossBatch<'a>> {
     }
 }
 
+unsafe fn selection(raw: *const abi::Selection) -> Result<Selection> {
+    // SAFETY: the host contract holds.
+    let abi::Selection { batch, seed, batch_size, row_count, .. } =
+        unsafe { read(raw, offset_of!(abi::Selection, row_count))? };
+    Ok(Selection { batch, seed, batch_size, row_count })
+}
+
+unsafe fn write(host: *const abi::Host, bytes: &[u8]) -> Result<()> {
+    // SAFETY: the host contract holds; the host copies the bytes.
+    unsafe {
+        let write = abi::Host::read_from(host).write.ok_or("the host cannot take saved state")?;
+        write(host, bytes.as_ptr(), bytes.len());
+    }
+    Ok(())
+}
+
 unsafe extern "C" fn create<P: Plugin>(
     host: *const abi::Host,
     values: *const *const c_char,
@@ -250,10 +271,7 @@ macro_rules! methods {
 
 methods! {
     fn save<P: Plugin>(plugin, host, _) {
-        let state = plugin.save();
-        let write = abi::Host::read_from(host).write.ok_or("the host cannot take saved state")?;
-        write(host, state.as_ptr(), state.len());
-        Ok(())
+        write(host, &plugin.save())
     }
 
     fn load<P: Plugin>(plugin, host, _, bytes: *const u8, count: usize) {
@@ -283,6 +301,10 @@ methods! {
             let values = input(raw.components.add(index * raw.sequences), raw.sequences);
             components.push((CStr::from_ptr(name).to_str()?, values));
         }
+        let mut roles = Vec::new();
+        for &role in input(raw.roles, raw.sequences) {
+            roles.push(CStr::from_ptr(role).to_str()?);
+        }
         let batch = AdvantageBatch {
             offsets,
             rewards: input(raw.rewards, tokens),
@@ -293,6 +315,8 @@ methods! {
             old_log_probs: input(raw.old_log_probs, tokens),
             sum_pi_squared: input(raw.sum_pi_squared, tokens),
             components: &components,
+            turn_ids: input(raw.turn_ids, tokens),
+            roles: &roles,
         };
         plugin.estimate(&batch, output(raw.advantages, tokens), output(raw.returns, tokens))
     }
@@ -350,6 +374,22 @@ methods! {
             }
         }
         Ok(())
+    }
+
+    fn select<P: Curriculum>(plugin, host, _, raw: *const abi::Selection, rows: *mut u64) {
+        let selection = selection(raw)?;
+        plugin.select(&selection, output(rows, selection.batch_size))
+    }
+
+    fn record<P: Curriculum>(plugin, host, _, raw: *const abi::Group) {
+        let raw = read(raw, offset_of!(abi::Group, episodes))?;
+        let scores = input(raw.scores, raw.count);
+        let episodes = input(raw.episodes, raw.episode_bytes);
+        plugin.record(&Group { batch: raw.batch, row: raw.row, scores, episodes })
+    }
+
+    fn replay<P: Curriculum>(plugin, host, _, raw: *const abi::Selection) {
+        write(host, &plugin.replay(&selection(raw)?)?.concat())
     }
 
     fn plan<P: Parallel>(plugin, host, _, raw: *const abi::Cluster, raw_plan: *mut abi::Plan) {

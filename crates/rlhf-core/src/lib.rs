@@ -31,6 +31,7 @@
 
 pub mod abi;
 mod batch;
+mod curriculum;
 #[doc(hidden)]
 pub mod export;
 mod kinds;
@@ -38,12 +39,13 @@ mod parallel;
 mod plugin;
 
 pub use batch::{AdvantageBatch, LossBatch, Pair, Progress, Response, Side};
+pub use curriculum::{Curriculum, Group, Selection};
 pub use kinds::{Advantage, Kl, KlControl, PolicyLoss, PreferenceLoss, Report, Reward, Shaper};
 pub use parallel::{Cluster, Parallel, Plan, Sharded, Work};
 pub use plugin::{Error, Needs, Param, Params, Plugin, Result};
 
 /// Exports plugins from a `cdylib`. Use it once in a crate, with `KIND: Type` for each plugin, where `KIND` is
-/// `reward`, `shaper`, `advantage`, `kl`, `kl_control`, `policy_loss`, `preference_loss` or `parallel`.
+/// `reward`, `shaper`, `advantage`, `kl`, `kl_control`, `policy_loss`, `preference_loss`, `curriculum` or `parallel`.
 #[macro_export]
 macro_rules! export_plugins {
     ($($kind:ident: $plugin:ty),+ $(,)?) => {

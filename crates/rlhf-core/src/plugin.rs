@@ -112,6 +112,12 @@ impl Needs {
     /// For a policy loss: the plugin promises a zero gradient on any sequence whose advantages are all zero, so the
     /// host may skip such sequences.
     pub const ONLY_ADVANTAGED: Self = Self(0x1000);
+    /// For an advantage estimator: the host provides [`turn_ids`](crate::AdvantageBatch::turn_ids) and
+    /// [`roles`](crate::AdvantageBatch::roles).
+    pub const TURNS: Self = Self(0x2000);
+    /// For a curriculum: the host provides [`episodes`](crate::Group::episodes), calls
+    /// [`replay`](crate::Curriculum::replay), and turns on importance correction.
+    pub const EPISODES: Self = Self(0x4000);
 
     /// Returns the union of both sets of needs.
     pub const fn and(self, other: Self) -> Self {
@@ -130,6 +136,6 @@ impl Needs {
 
     /// Converts `RLHF_NEEDS_*` bits. Returns `None` if they include a need that this version does not know.
     pub const fn from_bits(bits: u32) -> Option<Self> {
-        if bits < Self::ONLY_ADVANTAGED.0 << 1 { Some(Self(bits)) } else { None }
+        if bits < Self::EPISODES.0 << 1 { Some(Self(bits)) } else { None }
     }
 }

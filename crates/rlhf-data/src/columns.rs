@@ -4,8 +4,8 @@ use anyhow::{Result, bail};
 use serde_json::Value;
 
 use crate::record::{
-    ANSWER_COLUMNS, CHAT_COLUMNS, EARLIER_SEQUENCES, INPUT_COLUMNS, MEDIA_COLUMNS, PROMPT_JSON, Record, SYSTEM_COLUMNS,
-    TEMPLATE_ARGS, TRUTH_JSON, parse_embedded_json, same_name,
+    ANSWER_COLUMNS, CHAT_COLUMNS, EARLIER_SEQUENCES, INPUT_COLUMNS, MEDIA_COLUMNS, POLICY_TURNS, PROMPT_JSON, Record,
+    SYSTEM_COLUMNS, TEMPLATE_ARGS, TRUTH_JSON, parse_embedded_json, same_name,
 };
 use crate::row_kind::{RowKind, TRANSCRIPT_COLUMNS};
 use crate::verl_dump;
@@ -25,8 +25,8 @@ const ALWAYS_READ: [&str; 11] = [
     PROMPT_JSON,
     TRUTH_JSON,
 ];
-const RESPONSE_COLUMNS: [&str; 6] =
-    ["response", "response_ids", "reward", "response_mask", "rollout_log_probs", EARLIER_SEQUENCES];
+const RESPONSE_COLUMNS: [&str; 7] =
+    ["response", "response_ids", "reward", "response_mask", "rollout_log_probs", EARLIER_SEQUENCES, POLICY_TURNS];
 const VERL_DUMP_COLUMNS: [&str; 5] = ["input", "output", "gts", "score", "step"];
 
 /// What a parsed row turned out to contain, which decides the columns that it used.

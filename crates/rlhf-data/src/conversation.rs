@@ -28,6 +28,11 @@ pub struct Conversation {
 }
 
 impl Conversation {
+    /// Returns each role's score, if the agent scored roles.
+    pub fn role_scores(&self) -> Option<&Map<String, Value>> {
+        self.score.as_ref()?.get("score")?.as_object()
+    }
+
     /// Counts turns as verl does: the prompt, the model's turns, and the replies between them.
     pub fn num_turns(&self) -> usize {
         2 * self.turns

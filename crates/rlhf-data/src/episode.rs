@@ -14,7 +14,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::conversation::Conversation;
 use crate::example::{Example, StoredResponse};
+use crate::groups::{dense_ids, split_by_id};
+use crate::hash::stable_hash;
 use crate::tokenizer::Tokenizer;
+use crate::turn_span::TurnSpan;
 
 /// A prompt, one response to it, and that response's score.
 #[derive(Clone)]
@@ -37,6 +40,8 @@ pub struct Episode {
     pub conversation: Option<Arc<Conversation>>,
     /// The episode's earlier sequences, if an agent rewrote its history. They have no scores of their own.
     pub earlier_sequences: Vec<Episode>,
+    /// The turns that this sequence trains on. It is empty for a single response.
+    pub turns: Vec<TurnSpan>,
 }
 
 /// The log-probabilities and token stats that were recorded when a response was sampled. Each is `[tokens]`, with 0 at
@@ -54,6 +59,14 @@ impl SamplingRecord {
         let is_same =
             log_probs.iter().map(|value| value.to_bits()).eq(stats.log_probs.iter().map(|value| value.to_bits()));
         Self { log_probs: if is_same { None } else { Some(log_probs) }, stats }
+    }
+
+    /// Keeps the first `length` tokens.
+    pub fn truncate(&mut self, length: usize) {
+        let PolicyStats { log_probs, entropy, sum_pi_squared } = &mut self.stats;
+        for column in self.log_probs.iter_mut().chain([log_probs, entropy, sum_pi_squared]) {
+            column.truncate(length);
+        }
     }
 
     /// Returns the log-probabilities under the distribution that was actually sampled, after top-k and top-p.
@@ -115,7 +128,7 @@ impl TokenRewards {
 
 #[derive(Clone, Default)]
 pub struct Score {
-    /// The weighted sum of the rewards, before shaping.
+    /// The weighted sum of the rewards, plus the turns' own scores, before shaping.
     pub value: f64,
     /// Whether a reward failed, in which case `value` is only a substitute.
     pub has_failed: bool,
@@ -150,6 +163,7 @@ impl Episode {
             score: Score::default(),
             conversation: None,
             earlier_sequences: Vec::new(),
+            turns: Vec::new(),
         })
     }
 
@@ -165,10 +179,16 @@ impl Episode {
             stored = example.stored.clone();
             earlier = example.earlier.clone();
         }
-        let StoredResponse { tokens, mask, rollout_log_probs, truncated } = stored.unwrap_or_default();
+        let StoredResponse { tokens, mask, rollout_log_probs, truncated, turns } = stored.unwrap_or_default();
         let sampling = rollout_log_probs.map(|log_probs| SamplingRecord::new(log_probs, PolicyStats::default()));
         let earlier = earlier.into_iter().map(|sequence| Self::stored(sequence, tokenizer)).collect::<Result<_>>()?;
-        Ok(Self { mask, sampling, earlier_sequences: earlier, ..Self::new(&example, tokens, truncated, tokenizer)? })
+        Ok(Self {
+            mask,
+            sampling,
+            turns,
+            earlier_sequences: earlier,
+            ..Self::new(&example, tokens, truncated, tokenizer)?
+        })
     }
 
     /// Returns the text that the policy generated, with a line break in place of each tool result or special token. If
@@ -185,6 +205,53 @@ impl Episode {
             .collect::<Result<_>>()?;
         let end = if self.truncated && tokens.last() == Some(&None) { "\n" } else { "" };
         Ok(texts.join("\n") + end)
+    }
+
+    /// Returns the role that the policy played, if the agent scores roles.
+    pub fn role(&self) -> Option<&str> {
+        self.turns.first()?.role.as_deref()
+    }
+
+    /// Puts the episode in the group of its row and its role.
+    pub fn group_by_role(&mut self) {
+        if let Some(role) = self.role() {
+            self.group.1 = stable_hash(role.bytes().map(u32::from)) ^ self.example.index as u64;
+        }
+    }
+
+    /// Returns the episode's earlier sequences, and then the episode itself.
+    pub fn sequences(&self) -> impl Iterator<Item = &Self> {
+        self.earlier_sequences.iter().chain([self])
+    }
+
+    /// Returns the sum of the turns' own scores, over all sequences.
+    pub fn total_turn_score(&self) -> f64 {
+        let scores = self.sequences().flat_map(|sequence| &sequence.turns).filter_map(|turn| turn.score);
+        scores.fold(0.0, |total, score| total + f64::from(score))
+    }
+
+    /// Returns `[tokens]`: each turn's own score at its last token, and 0 elsewhere.
+    pub fn turn_rewards(&self) -> Vec<f32> {
+        let mut rewards = vec![0.0; self.tokens.len()];
+        for turn in &self.turns {
+            rewards[turn.end - 1] = turn.score.unwrap_or(0.0);
+        }
+        rewards
+    }
+
+    /// Returns the index of each token's turn, over all sequences. The tokens between two turns belong to the earlier.
+    pub fn turn_ids(&self) -> Vec<u32> {
+        let mut ids = Vec::new();
+        let mut started_turns: u32 = 0;
+        for Self { mask, turns, .. } in self.sequences() {
+            for token in 0..mask.len() {
+                // A stored trajectory may have only its mask, in which each run of trained tokens is a turn.
+                let starts_run = mask[token] && (token == 0 || !mask[token - 1]);
+                started_turns += u32::from(starts_run || turns.binary_search_by_key(&token, |turn| turn.start).is_ok());
+                ids.push(started_turns.saturating_sub(1));
+            }
+        }
+        ids
     }
 
     /// Frees the decoded text, to reduce a batch's memory.
@@ -234,8 +301,8 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// Returns the sequences that the model runs on: for each episode, its earlier sequences with zero rewards, and
-    /// then the episode itself.
+    /// Returns the sequences that the model runs on: for each episode, its earlier sequences with their turns' scores as
+    /// rewards, and then the episode itself.
     pub fn sequences(&self) -> Cow<'_, [Episode]> {
         if self.episodes.iter().all(|episode| episode.earlier_sequences.is_empty()) {
             return Cow::Borrowed(&self.episodes);
@@ -243,12 +310,17 @@ impl Batch {
         let mut sequences = Vec::new();
         for episode in &self.episodes {
             for earlier in &episode.earlier_sequences {
-                let rewards = TokenRewards::new(&vec![0.0; earlier.tokens.len()]);
+                let rewards = TokenRewards::new(&earlier.turn_rewards());
                 sequences.push(Episode { score: Score { rewards, ..Score::default() }, ..earlier.clone() });
             }
             sequences.push(episode.clone());
         }
         Cow::Owned(sequences)
+    }
+
+    /// Returns the number of groups for each row of the data, which is the number of roles if there are any.
+    pub fn groups_per_row(&self) -> usize {
+        HashSet::<&str>::from_iter(self.episodes.iter().filter_map(Episode::role)).len().max(1)
     }
 
     /// Returns each episode's range of indices in [`Self::sequences`].
@@ -274,6 +346,14 @@ impl Batch {
         if self.is_scored {
             metrics.set("reward/failures", self.failures as f64);
             metrics.summarise("critic/score", &per_episode(|episode| episode.score.value));
+        }
+        for episodes in split_by_id(dense_ids(self.episodes.iter().map(Episode::role)), &self.episodes) {
+            if let Some(role) = episodes[0].role().filter(|_| self.is_scored) {
+                metrics.set(
+                    format!("roles/{role}/score"),
+                    mean(Vec::from_iter(episodes.iter().map(|episode| episode.score.value))),
+                );
+            }
         }
         let response_lengths = per_episode(|episode| episode.tokens.len() as f64);
         for (name, lengths, limit) in [

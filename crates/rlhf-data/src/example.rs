@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use crate::row::Row;
 use crate::tokenizer::Tokenizer;
+use crate::turn_span::TurnSpan;
 
 #[derive(Default)]
 pub struct Example {
@@ -30,6 +31,7 @@ pub struct StoredResponse {
     pub rollout_log_probs: Option<Vec<f32>>,
     /// Whether the response was truncated at the length limit.
     pub truncated: bool,
+    pub turns: Vec<TurnSpan>,
 }
 
 impl Example {

@@ -12,6 +12,8 @@ pub enum RandomStream {
     Plugins = 5,
     Bootstrap = 6,
     Mixture = 7,
+    Curriculum = 8,
+    GeneratedRows = 9,
 }
 
 impl RandomStream {

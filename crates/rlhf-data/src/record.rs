@@ -16,6 +16,8 @@ pub(crate) const ANSWER_COLUMNS: [&str; 3] = ["reward_model.ground_truth", "grou
 pub(crate) const PROMPT_JSON: &str = "prompt_json";
 /// A column of stored trajectories with an episode's earlier sequences as JSON.
 pub(crate) const EARLIER_SEQUENCES: &str = "earlier_sequences";
+/// A column of stored trajectories with the policy's turns as JSON.
+pub(crate) const POLICY_TURNS: &str = "policy_turns";
 /// A column of stored trajectories with the typed ground truth, because `reward_model.ground_truth` holds only text.
 pub(crate) const TRUTH_JSON: &str = "ground_truth_json";
 /// The columns that hold a whole chat.

@@ -58,13 +58,21 @@ impl BlockWriter {
 impl RowStore {
     /// Reads every row of the named files, folders or datasets.
     pub fn read(names: &[String], split: Split, columns: &ColumnOptions) -> Result<Self> {
+        Self::collect(names, |name, on_row| for_each_row(name, split, columns, on_row))
+    }
+
+    /// Stores the rows that `read` passes to its callback for each of `inputs`.
+    pub fn collect<T>(
+        inputs: impl IntoIterator<Item = T>,
+        mut read: impl FnMut(T, &mut dyn FnMut(Row) -> Result<()>) -> Result<()>,
+    ) -> Result<Self> {
         let mut store = Self::default();
         let mut hash = Sha256::new();
         let mut tools_hash = Sha256::new();
         let encoder = DeflateEncoder::new(Vec::new(), flate2::Compression::new(2));
         let mut writer = BlockWriter { encoder, lines: Vec::new(), first_row: 0 };
-        for name in names {
-            for_each_row(name, split, columns, &mut |row| {
+        for input in inputs {
+            read(input, &mut |row| {
                 if !store.sources.last().is_some_and(|last| Arc::ptr_eq(last, &row.origin.source)) {
                     store.sources.push(row.origin.source.clone());
                 }
@@ -129,7 +137,7 @@ fn hash_row(row: &Row, hash: &mut Sha256) -> Result<()> {
     if let Some(args) = &row.template_args {
         hash.update(serde_json::to_vec(args)?);
     }
-    for more in row.earlier_as_json().iter().chain(&row.columns) {
+    for more in row.earlier_as_json().iter().chain(&row.turns_as_json()).chain(&row.columns) {
         hash.update(more.to_string());
     }
     Ok(())

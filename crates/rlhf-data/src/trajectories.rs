@@ -16,12 +16,13 @@ use parquet::file::properties::WriterProperties;
 use serde_json::Value;
 
 use crate::Row;
-use crate::record::{EARLIER_SEQUENCES, PROMPT_JSON, TRUTH_JSON};
+use crate::record::{EARLIER_SEQUENCES, POLICY_TURNS, PROMPT_JSON, TRUTH_JSON};
 pub use crate::row::origin::Provenance;
 
 /// The key of the [`Provenance`] in the schema's metadata.
 const METADATA_KEY: &str = "rlhf";
-const VERSION: u64 = 2;
+/// Version 3 added the policy's turns, without whose grammars and scores an older rlhf would train wrongly.
+const VERSION: u64 = 3;
 
 impl Provenance {
     /// Reads the provenance from a Parquet schema's metadata. Returns `None` for a file that rlhf did not write.
@@ -132,7 +133,7 @@ fn record_batch(rows: &[Row]) -> Result<RecordBatch> {
     let json_column = |field: fn(&Row) -> Option<Value>| {
         Arc::new(rows.iter().map(|row| Some(field(row)?.to_string())).collect::<StringArray>())
     };
-    let stored: [(&str, ArrayRef); 11] = [
+    let stored: [(&str, ArrayRef); 12] = [
         ("uid", text_column(rows, |row| row.uid.as_deref())),
         ("response", text_column(rows, |row| row.response.as_deref())),
         ("reward", Arc::new(rows.iter().map(|row| row.reward).collect::<Float64Array>())),
@@ -144,6 +145,7 @@ fn record_batch(rows: &[Row]) -> Result<RecordBatch> {
         (PROMPT_JSON, json_column(|row| row.chat.clone().map(Value::Array))),
         ("tools", json_column(|row| row.tools.clone())),
         (EARLIER_SEQUENCES, json_column(Row::earlier_as_json)),
+        (POLICY_TURNS, json_column(Row::turns_as_json)),
     ];
     let columns = verl_columns(rows, text_column(rows, |row| row.extra_info.as_deref()))?.into_iter().chain(stored);
     Ok(RecordBatch::try_from_iter_with_nullable(columns.map(|(name, array)| (name, array, true)))?)

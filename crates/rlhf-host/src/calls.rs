@@ -1,4 +1,4 @@
-//! The host's side of each kind's calls, except for those of parallelism strategies.
+//! The host's side of each kind's calls, except for those of curricula and parallelism strategies.
 //!
 //! Input lengths are checked before each call, because the plugin trusts them. Outputs are checked after it, for
 //! out-of-bounds writes and for values that are not finite.
@@ -127,6 +127,12 @@ impl Instance {
         raw.components = if_needed(Needs::COMPONENTS, "components", &component_values, names.len() * sequences)?;
         raw.component_count = names.len();
         raw.component_names = name_pointers.as_ptr();
+        let roles = batch.roles.iter().map(|role| CString::new(*role)).collect::<Result<Vec<_>, _>>()?;
+        let role_pointers: Vec<_> = roles.iter().map(|role| role.as_ptr()).collect();
+        if self.descriptor().needs(Needs::TURNS) {
+            raw.turn_ids = checked_ptr("turn_ids", batch.turn_ids, tokens)?;
+            raw.roles = checked_ptr("roles", &role_pointers, sequences)?;
+        }
         raw.advantages = advantages.as_mut_ptr();
         raw.returns = returns.as_mut_ptr();
         match self.call_python(|python| python.estimate(batch, advantages.values(), returns.values())) {

@@ -134,6 +134,8 @@ impl Descriptor {
             Kind::PolicyLoss if self.needs(Needs::MINI_BATCH) && table.prepare.is_none() => ("prepare", false),
             Kind::PolicyLoss => ("loss", table.loss.is_some()),
             Kind::PreferenceLoss => ("compare", table.compare.is_some()),
+            Kind::Curriculum if self.needs(Needs::EPISODES) => ("replay", table.replay.is_some()),
+            Kind::Curriculum => ("select", table.select.is_some()),
             Kind::Parallel => ("plan` or `balance", table.plan.is_some() || table.balance.is_some()),
         };
         ensure!(

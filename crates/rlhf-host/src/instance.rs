@@ -14,7 +14,7 @@ use crate::python::PythonPlugin;
 use crate::watchdog::Watchdog;
 use crate::{Descriptor, PluginOrigin, PluginTimeout, suggestion};
 
-/// An instance of a plugin. The calls that are specific to each kind are in `calls.rs` and `parallel.rs`.
+/// An instance of a plugin. The calls that are specific to each kind are in `calls.rs`, `curriculum.rs` and `parallel.rs`.
 pub struct Instance {
     descriptor: Descriptor,
     /// The value of each of the descriptor's parameters.
@@ -37,7 +37,7 @@ unsafe impl Send for Instance {}
 pub(crate) struct CallOutput {
     error: Option<String>,
     pub report: Report,
-    written: Vec<u8>,
+    pub written: Vec<u8>,
 }
 
 impl Instance {

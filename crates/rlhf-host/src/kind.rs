@@ -17,10 +17,11 @@ pub enum Kind {
     PolicyLoss = abi::KIND_POLICY_LOSS,
     Parallel = abi::KIND_PARALLEL,
     PreferenceLoss = abi::KIND_PREFERENCE_LOSS,
+    Curriculum = abi::KIND_CURRICULUM,
 }
 
 impl Kind {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Reward,
         Self::Shaper,
         Self::Advantage,
@@ -29,6 +30,7 @@ impl Kind {
         Self::PolicyLoss,
         Self::Parallel,
         Self::PreferenceLoss,
+        Self::Curriculum,
     ];
 
     pub fn name(self) -> &'static str {
@@ -41,6 +43,7 @@ impl Kind {
             Self::PolicyLoss => "policy-loss",
             Self::Parallel => "parallel",
             Self::PreferenceLoss => "preference-loss",
+            Self::Curriculum => "curriculum",
         }
     }
 }

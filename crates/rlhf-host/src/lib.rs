@@ -11,6 +11,8 @@ mod check;
 #[allow(unsafe_code)]
 mod crash;
 #[allow(unsafe_code)]
+mod curriculum;
+#[allow(unsafe_code)]
 mod descriptor;
 mod errors;
 #[allow(unsafe_code)]

@@ -23,6 +23,7 @@ const BUILT_IN: &[abi::Entry] = &[
     rlhf_kl_control::rlhf_plugin_entry,
     rlhf_policy_loss::rlhf_plugin_entry,
     rlhf_preference_loss::rlhf_plugin_entry,
+    rlhf_curriculum::rlhf_plugin_entry,
     rlhf_parallel::rlhf_plugin_entry,
 ];
 

@@ -19,11 +19,12 @@ macro_rules! core_files {
 }
 
 /// The source files of `rlhf-core`. That crate is not published, so each new Rust plugin gets a copy.
-const CORE: [(&str, &str); 8] = core_files!(
+const CORE: [(&str, &str); 9] = core_files!(
     "Cargo.toml",
     "src/lib.rs",
     "src/abi.rs",
     "src/batch.rs",
+    "src/curriculum.rs",
     "src/export.rs",
     "src/kinds.rs",
     "src/parallel.rs",
@@ -80,6 +81,7 @@ pub fn scaffold(folder: &Path, name: &str, kind: Kind, language: Language) -> Re
         Kind::KlControl => sources!("kl_control"),
         Kind::PolicyLoss => sources!("policy_loss"),
         Kind::PreferenceLoss => sources!("preference_loss"),
+        Kind::Curriculum => sources!("curriculum"),
         Kind::Parallel => sources!("parallel"),
     };
     let library = format!("{}{}{}", std::env::consts::DLL_PREFIX, name.replace('-', "_"), std::env::consts::DLL_SUFFIX);
@@ -123,6 +125,7 @@ fn python_source(kind: Kind) -> Result<&'static str> {
         Kind::KlControl => include_str!("../templates/kl_control.py"),
         Kind::PolicyLoss => include_str!("../templates/policy_loss.py"),
         Kind::PreferenceLoss => include_str!("../templates/preference_loss.py"),
+        Kind::Curriculum => include_str!("../templates/curriculum.py"),
         Kind::Parallel => bail!("a parallel strategy cannot be in Python; choose --lang rust or c"),
     })
 }

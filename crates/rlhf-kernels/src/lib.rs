@@ -55,7 +55,7 @@ pub use reference::Reference;
 pub use reference::experts::balance_loss;
 pub use types::{
     Activation, AdamStep, AttentionOutput, Divergence, Gradient, Heads, NormGradients, NormKind, NormWeights, Qkv,
-    Rope, Rotation, SampleRequest, SampledToken, Sampling, TokenGradient, TokenStats, TopRequest, TopTokens,
+    Rope, Rotation, SampleRequest, SampledToken, Sampling, TokenGradient, TokenMask, TokenStats, TopRequest, TopTokens,
 };
 pub use weight::{Quantization, QuantizedMatrix, Weight, WeightFormat};
 
@@ -249,6 +249,14 @@ pub trait Kernels: Send + Sync {
         scan: &Scan,
         gradients: DeltaParameterGradients,
     ) -> Result<DeltaGradients>;
+
+    /// Lowers the logits of the tokens that a row's mask does not allow, until their probability is exactly 0. `logits`
+    /// is float32 `[rows, vocabulary]`, and is changed in place.
+    fn mask_logits(&self, logits: &Tensor, masks: &[Option<&TokenMask>]) -> Result<()> {
+        let bias = Tensor::zeros(logits.shape(), DType::F32, &Device::Cpu)?;
+        Cpu.mask_logits(&bias, masks)?;
+        self.add(logits, &bias.to_device(self.device())?)
+    }
 
     /// Returns the target's log-probability and the entropy under `softmax(logits / temperature)`, for each row of
     /// float32 `logits [rows, vocabulary]`.

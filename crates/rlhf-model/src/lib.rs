@@ -33,7 +33,7 @@ pub use cluster::{Cluster, with_work};
 pub use costs::{Collectives, CostModel, PassCost, PassSize};
 pub use engine::Engine;
 pub use engine::driver::{
-    Driver, DriverConfig, EngineReport, FinishReason, FinishedResponse, ResponseUpdate, StopCondition,
+    Driver, DriverConfig, EngineReport, FinishReason, FinishedResponse, NextMask, ResponseUpdate, StopCondition,
 };
 pub use engine::echo::PromptLogProbs;
 pub use engine::generate::{Completion, GenerateOptions, StopFn};
@@ -61,4 +61,4 @@ pub use prefix::{PrefixHash, PrefixKey};
 pub use random::{StreamKey, stream};
 pub use ranks::{GroupShape, ModelPartition, RankLayout, Ranks, ShardingShape};
 pub use replica::ReplicaWeights;
-pub use rlhf_kernels::{Cpu, Divergence, Kernels, SampledToken, Sampling, TokenStats};
+pub use rlhf_kernels::{Cpu, Divergence, Kernels, SampledToken, Sampling, TokenMask, TokenStats};

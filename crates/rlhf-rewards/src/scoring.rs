@@ -33,7 +33,7 @@ impl Rewards {
             match episode.example.row.reward {
                 Some(stored) => episode.score.value = stored,
                 None => {
-                    episode.score.value = 0.0;
+                    episode.score.value = episode.total_turn_score();
                     unscored.push(index);
                 }
             }

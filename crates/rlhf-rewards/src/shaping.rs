@@ -8,8 +8,8 @@ use crate::plugin::with_plugin_response;
 use crate::rewards::Rewards;
 
 impl Rewards {
-    /// Puts each episode's score on its last trained token, and lets the shapers change the token rewards. Each
-    /// shaper's change to the total is recorded as a detail of the score and as a metric.
+    /// Puts each turn's own score on its last token, and the rest of the episode's score on the last trained token. The
+    /// shapers then change those token rewards. Each shaper's change to the total is recorded as a detail of the score and as a metric.
     pub fn shape(
         &mut self,
         episodes: &mut [Episode],
@@ -20,10 +20,12 @@ impl Rewards {
         let count = episodes.len() as f64;
         let total = |rewards: &[f32]| rewards.iter().copied().map(f64::from).sum::<f64>();
         for episode in episodes {
-            let mut rewards = vec![0.0; episode.tokens.len()];
+            let mut rewards = episode.turn_rewards();
             let mut changes = Vec::new();
             let shaped = with_plugin_response(episode, &episode.text, tokenizer, max_response_length, |response| {
-                rewards[response.last_token()] = episode.score.value as f32;
+                let last = &mut rewards[response.last_token()];
+                let outcome = (episode.score.value - episode.total_turn_score()) as f32;
+                *last = if *last == 0.0 { outcome } else { *last + outcome };
                 for shaper in &mut self.shapers {
                     let before = total(&rewards);
                     shaper.shape(response, &mut rewards)?;

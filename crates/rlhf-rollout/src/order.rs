@@ -11,6 +11,8 @@ use crate::mixture::Mixture;
 
 pub struct BatchOrder {
     row_count: usize,
+    /// Whether a generator makes the rows. They are then taken in order, in one epoch that has no end.
+    is_endless: bool,
     /// The rows of each group, if batches are filled with whole groups of stored trajectories.
     groups: Option<Vec<Vec<u32>>>,
     /// This builds the batches if the datasets have weights.
@@ -41,15 +43,26 @@ impl BatchOrder {
     /// With `whole_groups`, the stored trajectories of one group always go into the same batch.
     pub fn new(data: &Dataset, whole_groups: bool, settings: &Settings) -> Result<Self> {
         let batch_size = settings.data.batch_size;
-        let row_count = data.count();
         let is_mixed = !settings.data.train_weights.is_empty();
+        let is_endless = data.is_endless();
+        let mut row_count = data.count();
+        if is_endless {
+            let steps = settings.trainer.steps;
+            let steps = steps.with_context(|| format!("the rows of {} have no end; set trainer.steps", data.name))?;
+            ensure!(
+                !whole_groups,
+                "{} makes stored responses, which cannot be put into groups; make prompts",
+                data.name
+            );
+            row_count = steps.saturating_mul(batch_size);
+        }
         // verl's PPO drops an epoch's last incomplete batch, and TRL's other trainers keep it.
         let keeps_remainder = settings.objective != Objective::Ppo && !is_mixed;
         ensure!(
             row_count >= batch_size || keeps_remainder,
             "{} has {row_count} usable rows, fewer than one batch of {batch_size}; lower data.batch_size \
              (data.train_batch_size)",
-            settings.data.train_files.join(", ")
+            data.name
         );
         let groups = whole_groups.then(|| data.groups());
         for group in groups.iter().flatten() {
@@ -75,6 +88,7 @@ impl BatchOrder {
         let max_steps = settings.trainer.steps.unwrap_or(usize::MAX);
         let mut order = Self {
             row_count,
+            is_endless,
             groups,
             mixture,
             batch_size,
@@ -85,7 +99,9 @@ impl BatchOrder {
             position: 0,
             cached_epoch: Epoch::default(),
         };
-        order.cached_epoch.batches = order.epoch_batches(0);
+        if !is_endless {
+            order.cached_epoch.batches = order.epoch_batches(0);
+        }
         // With whole groups the number of batches differs between epochs, so they have to be counted.
         order.steps = if whole_groups {
             (0..epochs).flat_map(|epoch| order.epoch_batches(epoch)).take(max_steps).count()
@@ -119,6 +135,9 @@ impl BatchOrder {
 
     /// Returns the epoch and rows of the batch at any position, even one past the last epoch.
     pub fn peek(&mut self, position: usize) -> (usize, Vec<usize>) {
+        if self.is_endless {
+            return (0, (position * self.batch_size..(position + 1) * self.batch_size).collect());
+        }
         if position < self.cached_epoch.first_position {
             self.cached_epoch = Epoch { number: 0, first_position: 0, batches: self.epoch_batches(0) };
         }

@@ -4,10 +4,11 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rlhf_data::{Conversation, Episode, Example, PolicyStats, SamplingRecord, StatsLevel, Tokenizer};
+use rlhf_data::{Conversation, Episode, Example, PolicyStats, SamplingRecord, StatsLevel, Tokenizer, TurnSpan};
 use rlhf_model::{Completion, SampledToken};
 use serde::{Deserialize, Serialize};
 
+use crate::roles::split_by_role;
 use crate::task::FinishedEpisode;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -32,6 +33,9 @@ struct SampledSequence {
     #[serde(rename = "drawn")]
     sampling: SamplingRecord,
     truncated: bool,
+    /// Versions 1 and 2 of `ahead.cbor` do not have these.
+    #[serde(default)]
+    turns: Vec<TurnSpan>,
 }
 
 impl SampledEpisode {
@@ -50,6 +54,7 @@ impl SampledEpisode {
         let mut sequences = Vec::with_capacity(episode.sequences.len());
         for recorded in episode.sequences {
             let mut sequence = SampledSequence::new(recorded.tokens.iter().copied(), recorded.truncated, stats_level);
+            sequence.turns = recorded.turns;
             if recorded.prompt != example.prompt {
                 sequence.prompt = Some(recorded.prompt);
             }
@@ -58,11 +63,24 @@ impl SampledEpisode {
         Self { example_index, sequences, conversation: Some(episode.conversation.into()) }
     }
 
+    /// Converts an episode back, without its conversation. Its example counts as the first of its batch.
+    pub fn of(episode: &Episode) -> Self {
+        let to_sampled = |sequence: &Episode| SampledSequence {
+            prompt: Some(sequence.example.prompt.clone()),
+            ids: sequence.tokens.clone(),
+            mask: sequence.mask.clone(),
+            sampling: sequence.sampling.clone().unwrap_or(SamplingRecord::new(Vec::new(), PolicyStats::default())),
+            truncated: sequence.truncated,
+            turns: sequence.turns.clone(),
+        };
+        Self { example_index: 0, sequences: episode.sequences().map(to_sampled).collect(), conversation: None }
+    }
+
     pub fn has_failed(&self) -> bool {
         self.conversation.as_ref().is_some_and(|conversation| conversation.failure.is_some())
     }
 
-    fn into_episode(mut self, examples: &[Arc<Example>], tokenizer: &Tokenizer) -> Result<Episode> {
+    pub fn into_episode(mut self, examples: &[Arc<Example>], tokenizer: &Tokenizer) -> Result<Episode> {
         let example =
             examples.get(self.example_index).context("a sampled episode refers to a row that is not in the batch")?;
         let last = self
@@ -94,6 +112,7 @@ impl SampledSequence {
             mask: records.map(|record| record.is_some()).collect(),
             sampling: SamplingRecord::new(log_probs.collect(), PolicyStats::new(token_stats, stats_level)),
             truncated,
+            turns: Vec::new(),
         }
     }
 
@@ -105,15 +124,18 @@ impl SampledSequence {
             None => example.clone(),
         };
         let episode = Episode::new(&example, self.ids, self.truncated, tokenizer)?;
-        Ok(Episode { mask: self.mask, sampling: Some(self.sampling), ..episode })
+        Ok(Episode { mask: self.mask, sampling: Some(self.sampling), turns: self.turns, ..episode })
     }
 }
 
-/// Joins sampled episodes to the examples of their batch, and decodes their text.
+/// Joins sampled episodes to the examples of their batch, and decodes their text. If the agent scores roles, each role
+/// gets an episode of its own.
 pub fn into_episodes(
     sampled: Vec<SampledEpisode>,
     examples: &[Arc<Example>],
     tokenizer: &Tokenizer,
 ) -> Result<Vec<Episode>> {
-    sampled.into_iter().map(|episode| episode.into_episode(examples, tokenizer)).collect()
+    let episodes =
+        sampled.into_iter().map(|episode| episode.into_episode(examples, tokenizer)).collect::<Result<_>>()?;
+    split_by_role(episodes, tokenizer)
 }

@@ -17,7 +17,7 @@ use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 
 use crate::sampled_episode::{SampledEpisode, into_episodes};
-use crate::task::{EpisodeRequest, Task};
+use crate::task::{EpisodePlace, EpisodeRequest, Task};
 
 #[derive(Clone)]
 pub struct Sampler {
@@ -33,6 +33,8 @@ pub struct Sampler {
     cluster: Arc<Cluster>,
     /// The task that runs multi-turn episodes. Without one, an episode is a single response.
     pub task: Option<Arc<Task>>,
+    /// The step that agents are told.
+    step: usize,
     /// Which token stats are kept for each sampled token.
     pub stats_level: StatsLevel,
     /// On the asynchronous sampling thread, this flag stops sampling, and signals do not.
@@ -60,6 +62,7 @@ impl Sampler {
             tokenizer,
             cluster,
             task: None,
+            step: 0,
             stats_level: StatsLevel::Nothing,
             cancel_flag: None,
         }
@@ -68,6 +71,11 @@ impl Sampler {
     /// Returns a copy with other sampling parameters.
     pub fn with_sampling(&self, sampling: Sampling, n: usize) -> Self {
         Self { config: EngineConfig { sampling, ..self.config.clone() }, n, ..self.clone() }
+    }
+
+    /// Returns a copy that tells agents this step.
+    pub fn at_step(&self, step: usize) -> Self {
+        Self { step, ..self.clone() }
     }
 
     /// Returns a copy for the asynchronous sampling thread, which has its own process groups and device streams.
@@ -160,8 +168,9 @@ impl Sampler {
     ) -> Result<(Vec<SampledEpisode>, EngineReport)> {
         let mut requests = Vec::new();
         for prompt in prompts {
-            for &key in &prompt.stream_keys {
-                requests.push(EpisodeRequest { example: prompt.example.clone(), key });
+            for (sample, &key) in prompt.stream_keys.iter().enumerate() {
+                let place = EpisodePlace { step: self.step, group: prompt.example.index, sample };
+                requests.push(EpisodeRequest { example: prompt.example.clone(), key, place });
             }
         }
         let (finished, report) =

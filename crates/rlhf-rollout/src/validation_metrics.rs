@@ -92,14 +92,20 @@ impl ValidationScores {
         }
     }
 
-    /// Adds all the responses to one prompt.
+    /// Adds all the responses to one prompt, in one role. A role is reported as a data source of its own.
     pub fn add(&mut self, group: &[Episode]) {
         let row = &group[0].example.row;
         let source = match self.file_labels.get(&row.origin.source.name) {
             Some(label) if data_source(row) == UNKNOWN_DATA_SOURCE => label,
             _ => data_source(row),
         };
-        self.sources.entry(source.into()).or_default().add(group);
+        let source = group[0].role().map_or(source.into(), |role| format!("{source}/{role}"));
+        let scores = self.sources.entry(source).or_default();
+        scores.add(group);
+        // A role may be missing from some episodes, which then have no value.
+        let length = scores.answer_ids.len().next_multiple_of(self.n);
+        scores.answer_ids.resize(length, 0);
+        scores.has_failed.resize(length, false);
     }
 
     /// Returns each statistic's mean over the prompts. The core variable's statistics over all n responses go under

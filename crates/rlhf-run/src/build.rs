@@ -5,9 +5,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use candle_core::Device;
 use rlhf_core::{Needs, Sharded};
+use rlhf_data::StatsLevel;
+use rlhf_host::Instance;
 use rlhf_kernels::check::FallbackKernels;
 use rlhf_model::{ClassifierConfig, Cluster, Divergence, Model, ModelOptions, Ranks, Sampling};
-use rlhf_rollout::sources::{AsyncSource, DataFeed, DynamicSampling, OfflineSource, OnlineSource, Source};
+use rlhf_rollout::sources::{AsyncSource, Curriculum, DataFeed, DynamicSampling, OfflineSource, OnlineSource, Source};
 use rlhf_rollout::{BatchOrder, Dataset, Sampler};
 use rlhf_serve::ServiceConfig;
 use rlhf_settings::Learning;
@@ -71,7 +73,15 @@ impl Job {
 
     /// Returns the limits and formats that requests to the model are held to.
     pub fn request_rules(&self) -> Result<ServiceConfig> {
-        ServiceConfig::new(&self.settings, self.tokenizer.clone(), self.actor.config.vocabulary, self.context_length)
+        match &self.task {
+            Some(task) => Ok(task.service_config.clone()),
+            None => ServiceConfig::new(
+                &self.settings,
+                self.tokenizer.clone(),
+                self.actor.config.vocabulary,
+                self.context_length,
+            ),
+        }
     }
 
     /// Returns a sampler with the `rollout.*` settings.
@@ -100,10 +110,12 @@ impl Job {
         spec: &RunSpec,
         data: Dataset,
         order: BatchOrder,
+        curriculum: Option<Instance>,
         plugins: &ObjectivePlugins,
     ) -> Result<Box<dyn Source + '_>> {
         let settings = &self.settings;
         let feed = DataFeed {
+            curriculum: curriculum.map(|plugin| Curriculum::new(plugin, &data, settings, self.world.group)),
             data,
             order,
             settings,
@@ -114,7 +126,8 @@ impl Job {
         };
         let mut sampler = self.sampler();
         if let Some(ppo) = &spec.ppo {
-            sampler.stats_level = ppo.old_policy.sampled;
+            // The stats of a replayed episode would be those of an older policy.
+            sampler.stats_level = if spec.data.replays { StatsLevel::Nothing } else { ppo.old_policy.sampled };
         }
         let source: Box<dyn Source> = match spec.source() {
             SourceKind::Stored => Box::new(OfflineSource(feed)),
@@ -209,7 +222,7 @@ impl Job {
         let settings = &self.settings;
         let learning = role.learning(settings);
         let limits = micro_batch_limits(learning, settings, self.layout.hardware());
-        let micro_batcher = MicroBatcher { limits, cluster: self.cluster.clone() };
+        let micro_batcher = MicroBatcher { limits, cluster: self.cluster.clone(), tokenizer: self.tokenizer.clone() };
         let loss_scale_factor = learning.loss_scale_factor.or(Some(settings.data.max_response_length as f64));
         let learning = Learning { loss_scale_factor, ..learning.clone() };
         let peak_flops = peak_flops(&*self.cluster.kernels, &settings.gpu);

@@ -55,6 +55,9 @@ impl TrainingJob {
             let label = format!("the task's {}", path.file_name().unwrap_or_default().display());
             hashes.insert(label, sha256_of_file(path)?);
         }
+        if let Some(path) = &self.spec.settings.data.generator {
+            hashes.insert("data.generator".into(), sha256_of_file(path)?);
+        }
         for (_, instance) in self.plugins() {
             let plugin = instance.descriptor();
             if let PluginOrigin::File { sha256, .. } = &plugin.origin {

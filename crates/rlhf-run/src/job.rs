@@ -34,7 +34,7 @@ pub struct Job {
     /// The shortest context length of the job's models, in tokens.
     pub(crate) context_length: usize,
     /// The tools, environment or agent, if there is one.
-    pub(crate) task: Option<Arc<Task>>,
+    pub task: Option<Arc<Task>>,
 }
 
 impl Job {
@@ -58,6 +58,7 @@ pub struct TrainingJob {
     pub spec: Arc<RunSpec>,
     pub(crate) plugins: ObjectivePlugins,
     pub(crate) rewards: Rewards,
+    pub(crate) curriculum: Option<Instance>,
     pub(crate) train: Dataset,
     /// `None` if the run never validates.
     pub(crate) val: Option<Dataset>,
@@ -69,7 +70,8 @@ pub struct TrainingJob {
 impl TrainingJob {
     /// Returns every plugin but the parallelism strategies, each with the name of its slot.
     pub(crate) fn plugins(&mut self) -> impl Iterator<Item = (&'static str, &mut Instance)> {
-        self.rewards.plugins().chain(self.plugins.instances())
+        let curriculum = self.curriculum.as_mut().map(|plugin| ("curriculum", plugin));
+        self.rewards.plugins().chain(self.plugins.instances()).chain(curriculum)
     }
 }
 

@@ -28,6 +28,8 @@ pub struct DataSpec {
     /// Whether the training rows hold stored responses.
     pub is_offline: bool,
     pub has_rollout_log_probs: bool,
+    /// Whether a curriculum hands back episodes of earlier steps.
+    pub replays: bool,
     pub longest_prompt: usize,
     /// A sequence is a prompt with its response. A response that is still to be sampled counts at its limit.
     pub longest_sequence: usize,

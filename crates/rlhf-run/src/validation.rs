@@ -70,7 +70,7 @@ impl Validator<'_> {
         let mut round = ScoringRound::validation(&self.settings.reward, step, self.data.count() * self.sampler.n);
         let mut dump = Dump::create(&val.dump_dir, step, self.keeps_existing_dumps, self.world)?;
         for examples in self.data.chunks() {
-            let mut batch = self.sampler.sample_episodes(model, &examples?, key, "validating")?;
+            let mut batch = self.sampler.at_step(step).sample_episodes(model, &examples?, key, "validating")?;
 
             rewards.score(&mut batch, self.tokenizer, &mut round)?;
             turns.extend(batch.iter().filter_map(|episode| Some(episode.conversation.as_ref()?.num_turns() as f64)));

@@ -15,6 +15,7 @@ use rlhf_model::{
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 
+use crate::constraint::Constraint;
 use crate::stop::StopStrings;
 
 /// How often an idle engine checks whether it should stop.
@@ -26,6 +27,7 @@ pub struct GenerationJob {
     pub stream_keys: Vec<StreamKey>,
     pub decoding: DecodingParams,
     pub penalties: Option<Arc<Penalties>>,
+    pub constraint: Option<Constraint>,
     /// Where to send the prompt's log-probabilities, if they were requested.
     pub prompt_log_probs: Option<oneshot::Sender<PromptLogProbs>>,
     pub stop: Vec<String>,
@@ -38,6 +40,8 @@ pub struct TokenEvent {
     pub event: EngineEvent,
     /// Why the response ended, if this is its last token.
     pub finish: Option<FinishReason>,
+    /// Why the response's grammar cannot be followed past this token. The job has then been cancelled.
+    pub failure: Option<String>,
 }
 
 /// A job, with the channel that its tokens are sent to.
@@ -50,11 +54,15 @@ struct SubmittedJob {
 pub struct Generator(mpsc::Sender<SubmittedJob>);
 
 /// The receiving end of the job queue, for the thread that owns the model.
-pub struct GenerationQueue(mpsc::Receiver<SubmittedJob>);
+pub struct GenerationQueue {
+    jobs: mpsc::Receiver<SubmittedJob>,
+    /// A job that has been received, and not yet submitted to the engine.
+    next_job: Option<SubmittedJob>,
+}
 
 pub fn channel() -> (Generator, GenerationQueue) {
     let (jobs, queue) = mpsc::channel();
-    (Generator(jobs), GenerationQueue(queue))
+    (Generator(jobs), GenerationQueue { jobs: queue, next_job: None })
 }
 
 impl Generator {
@@ -68,10 +76,16 @@ impl Generator {
 }
 
 impl GenerationQueue {
+    /// Blocks until there is a job. Returns false if the service was dropped first.
+    pub fn wait_for_job(&mut self) -> bool {
+        self.next_job = self.next_job.take().or_else(|| self.jobs.recv().ok());
+        self.next_job.is_some()
+    }
+
     /// Runs jobs until `should_continue` returns false. Every rank must call this. In a tensor-parallel group, only the
     /// first rank takes jobs, and the others follow it.
     pub fn serve(
-        self,
+        mut self,
         model: &Model,
         tokenizer: &Tokenizer,
         config: DriverConfig,
@@ -80,11 +94,10 @@ impl GenerationQueue {
         Driver::run_on_leader(model, config, |driver| {
             let mut active: HashMap<RequestId, SubmittedJob> = HashMap::new();
             while should_continue()? {
-                let mut first_new = None;
-                if driver.is_idle() && !driver.serve_other_ranks()? {
-                    first_new = self.0.recv_timeout(IDLE_POLL_INTERVAL).ok();
+                if self.next_job.is_none() && driver.is_idle() && !driver.serve_other_ranks()? {
+                    self.next_job = self.jobs.recv_timeout(IDLE_POLL_INTERVAL).ok();
                 }
-                for mut submitted in first_new.into_iter().chain(self.0.try_iter()) {
+                for mut submitted in self.next_job.take().into_iter().chain(self.jobs.try_iter()) {
                     let id = submit(driver, &mut submitted.job, model, tokenizer)?;
                     active.insert(id, submitted);
                 }
@@ -98,12 +111,12 @@ impl GenerationQueue {
                 if driver.is_idle() {
                     continue;
                 }
-                for ResponseUpdate { event, finished } in driver.step()? {
+                for ResponseUpdate { event, finished, failure } in driver.step()? {
                     let (id, _) = event.id;
                     if let Some(submitted) = active.get(&id) {
                         let finish = finished.map(|response| response.reason);
                         // If the client has gone, its job is cancelled before the next step.
-                        let _ = submitted.events.send(TokenEvent { event, finish });
+                        let _ = submitted.events.send(TokenEvent { event, finish, failure });
                     }
                 }
             }
@@ -130,6 +143,9 @@ fn submit<'a>(
     let id = driver.submit(&request, job.decoding, Some(Box::new(move |tokens| stop_strings.should_stop(tokens))));
     if let Some(penalties) = &job.penalties {
         driver.set_penalties(id, penalties);
+    }
+    if let Some(constraint) = job.constraint.take() {
+        driver.constrain(id, &constraint.first_mask, job.stream_keys.iter().map(|_| constraint.next_mask()).collect());
     }
     Ok(id)
 }

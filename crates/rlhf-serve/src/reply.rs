@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use rlhf_data::{ParsedTurn, TextStream, Tokenizer, ToolCallFormat, before_marker, stable_hash};
+use rlhf_data::{ParsedTurn, ReasoningStart, TextStream, Tokenizer, ToolCallFormat, before_marker, stable_hash};
 use rlhf_model::{Alternatives, SampledToken};
 use serde_json::{Value, json};
 
@@ -14,6 +14,8 @@ use crate::generator::FinishReason;
 pub struct Reply {
     pub tokens: Vec<SampledToken>,
     pub finish: FinishReason,
+    /// The request's stop string that ended the reply.
+    pub stop_string: Option<String>,
     pub parsed: ParsedTurn,
     /// The reply as an assistant message for the chat template. It omits malformed tool calls.
     pub message: Value,
@@ -26,14 +28,22 @@ pub struct PartialReply {
     /// The most likely tokens at each position.
     pub top_log_probs: Vec<Alternatives>,
     decoded: TextStream,
-    /// How many bytes of the content have been sent to the client.
-    sent_bytes: usize,
+    /// How many bytes of the reasoning have been sent to the client.
+    sent_reasoning: usize,
+    /// The same for the content.
+    sent_content: usize,
 }
 
 impl PartialReply {
-    /// Returns the part of `content` that has not been sent to the client.
-    pub fn unsent<'a>(&self, content: &'a str) -> &'a str {
-        content.get(self.sent_bytes..).unwrap_or_default()
+    /// Returns the reasoning and the content of `turn` that have not been sent to the client, and counts them as sent.
+    pub fn take_unsent(&mut self, turn: &ParsedTurn) -> (String, String) {
+        let take = |text: &str, sent_bytes: &mut usize| {
+            let unsent = text.get(*sent_bytes..).unwrap_or_default().to_owned();
+            *sent_bytes += unsent.len();
+            unsent
+        };
+        let reasoning = take(turn.reasoning.as_deref().unwrap_or_default(), &mut self.sent_reasoning);
+        (reasoning, take(&turn.content, &mut self.sent_content))
     }
 }
 
@@ -50,6 +60,8 @@ pub struct Detokenizer {
     pub tokenizer: Arc<Tokenizer>,
     /// `None` treats the whole response as plain content.
     pub parser: Option<ToolCallParser>,
+    /// Where the reasoning begins that is split from the content.
+    pub reasoning: ReasoningStart,
     /// The text is cut before the first of these strings.
     pub stop: Vec<String>,
     /// The prompt's last token, if the response continues the prompt's text. A decoder needs it to keep a leading
@@ -62,19 +74,22 @@ pub struct Detokenizer {
 }
 
 impl Detokenizer {
-    /// Whether a token appears in the text. Special tokens do only if they mark tool calls.
+    /// Whether a token appears in the text. Special tokens do only if they mark tool calls or reasoning.
     fn is_text(&self, token: u32) -> bool {
         match self.tokenizer.special_token(token) {
             None => true,
-            Some(text) => self.parser.as_ref().is_some_and(|parser| parser.format.has_marker(&text)),
+            Some(text) => {
+                self.reasoning.has_marker(&text)
+                    || self.parser.as_ref().is_some_and(|parser| parser.format.has_marker(&text))
+            }
         }
     }
 
-    /// Returns the content that an unfinished response's last token adds. Text that may still turn out to be a tool
-    /// call or a stop string is held back.
-    pub fn new_content(&self, response: &mut PartialReply) -> String {
+    /// Decodes an unfinished response's last token, and returns its reasoning and content so far. Text that may still
+    /// turn out to be a tool call or a stop string is held back.
+    pub fn settled_text(&self, response: &mut PartialReply) -> ParsedTurn {
         if !self.is_incremental {
-            return String::new();
+            return ParsedTurn::default();
         }
         if response.tokens.len() == 1
             && let Some(token) = self.previous_token
@@ -89,13 +104,14 @@ impl Detokenizer {
         }
         let text = response.decoded.text.as_str();
         let before_stop = self.stop.iter().map(|stop| before_marker(text, stop)).min().unwrap_or(text);
-        let content = match &self.parser {
-            Some(parser) => parser.format.streamable_content(before_stop),
-            None => before_stop.into(),
-        };
-        let new_content = response.unsent(&content).to_owned();
-        response.sent_bytes += new_content.len();
-        new_content
+        let (reasoning, rest) = self.reasoning.split(before_stop, true);
+        let mut settled =
+            ParsedTurn { reasoning: reasoning.map(String::from), content: rest.into(), calls: Vec::new() };
+        if let Some(ToolCallParser { format, .. }) = &self.parser {
+            settled.reasoning = settled.reasoning.or_else(|| format.reasoning_so_far(rest));
+            settled.content = format.streamable_content(rest).into();
+        }
+        settled
     }
 
     /// Decodes and parses a response that has finished.
@@ -104,19 +120,23 @@ impl Detokenizer {
         let ids: Vec<u32> =
             without_eos.iter().map(|sampled| sampled.token).filter(|&token| self.is_text(token)).collect();
         let mut text = self.tokenizer.decode_after(self.previous_token.as_slice(), &ids)?;
-        if let Some(first_stop) = self.stop.iter().filter_map(|stop| text.find(stop)).min() {
-            text.truncate(first_stop);
+        let first_stop = self.stop.iter().filter_map(|stop| Some((text.find(stop)?, stop))).min();
+        if let Some((position, _)) = first_stop {
+            text.truncate(position);
         }
-        let parsed = match &self.parser {
+        let (reasoning, text) = self.reasoning.split(&text, false);
+        let mut parsed = match &self.parser {
             Some(parser) => {
-                let mut parsed = parser.format.parse(&text, &parser.tools, finish == FinishReason::Length);
+                let mut parsed = parser.format.parse(text, &parser.tools, finish == FinishReason::Length);
                 parsed.calls.truncate(parser.max_calls);
                 parsed
             }
-            None => ParsedTurn { content: text, ..ParsedTurn::default() },
+            None => ParsedTurn { content: text.into(), ..ParsedTurn::default() },
         };
+        parsed.reasoning = reasoning.map(String::from).or(parsed.reasoning);
         let message = assistant_message(&parsed, self.prompt_hash ^ stable_hash(ids));
-        Ok(Reply { tokens: response.tokens.clone(), finish, parsed, message })
+        let stop_string = first_stop.map(|(_, stop)| stop.clone());
+        Ok(Reply { tokens: response.tokens.clone(), finish, stop_string, parsed, message })
     }
 }
 

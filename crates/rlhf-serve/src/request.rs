@@ -30,8 +30,15 @@ pub struct CompletionRequest {
     pub ignore_eos: bool,
     /// How many of the most likely tokens to report at each position.
     pub top_log_probs: usize,
-    /// The maximum number of tool calls in a reply. With 0, no calls are parsed.
-    pub max_tool_calls: usize,
+    pub tool_choice: ToolChoice,
+    /// The JSON schema that the reply's content must satisfy.
+    pub response_schema: Option<Value>,
+    /// Whether reasoning between tags is reported apart from the content.
+    pub separates_reasoning: bool,
+    /// The role that the policy plays in this turn of an episode.
+    pub role: Option<String>,
+    /// Whether an agent asks for the frozen starting model.
+    pub is_for_reference: bool,
     /// Whether to detokenize incrementally, so that text can be streamed.
     pub streams_text: bool,
     /// Whether this request replaces an identical one, whose reply never reached the client.
@@ -52,10 +59,37 @@ impl CompletionRequest {
             stop: Vec::new(),
             ignore_eos: false,
             top_log_probs: 0,
-            max_tool_calls: usize::MAX,
+            tool_choice: ToolChoice::up_to(usize::MAX),
+            response_schema: None,
+            separates_reasoning: false,
+            role: None,
+            is_for_reference: false,
             streams_text: false,
             is_retry: false,
         }
+    }
+}
+
+/// Which tools a reply may call.
+#[derive(Clone)]
+pub struct ToolChoice {
+    /// The maximum number of calls in a reply. With 0, no calls are parsed.
+    pub max_calls: usize,
+    /// Whether the reply must call a tool.
+    pub is_required: bool,
+    /// `None` allows all of the request's tools.
+    pub names: Option<Vec<String>>,
+}
+
+impl ToolChoice {
+    /// Leaves it to the model whether to call tools, and which.
+    pub fn up_to(max_calls: usize) -> Self {
+        Self { max_calls, is_required: false, names: None }
+    }
+
+    /// Forces one call of one tool.
+    pub fn named(name: String) -> Self {
+        Self { max_calls: 1, is_required: true, names: Some(vec![name]) }
     }
 }
 

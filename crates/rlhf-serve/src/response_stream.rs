@@ -32,6 +32,8 @@ pub struct ResponseDelta {
     pub index: usize,
     /// The new content. With a response's last token, this is all the content that has not been returned yet.
     pub text: String,
+    /// The same for the reasoning, if that is separated from the content.
+    pub reasoning: String,
     /// The whole reply, if this token finished it.
     pub reply: Option<Reply>,
 }
@@ -61,6 +63,11 @@ impl ResponseStream {
         Self { turn: Some(turn), ..self }
     }
 
+    /// Returns about how many tokens a part of a reply had, by tokenizing it again.
+    pub(crate) fn count_tokens(&self, text: &str) -> usize {
+        self.detokenizer.tokenizer.encode(text).map_or(0, |tokens| tokens.len())
+    }
+
     /// Waits for the next token of any response. Returns `None` once every response has finished.
     pub async fn next(&mut self) -> Result<Option<ResponseDelta>, ApiError> {
         if self.unfinished == 0 {
@@ -70,7 +77,14 @@ impl ResponseStream {
         if let Some(receiver) = self.pending_prompt_log_probs.take() {
             self.prompt_log_probs = receiver.await.map_err(|_| engine_stopped())?;
         }
-        let TokenEvent { event, finish } = self.events.recv().await.ok_or_else(engine_stopped)?;
+        let TokenEvent { event, finish, failure } = self.events.recv().await.ok_or_else(engine_stopped)?;
+        if let Some(reason) = failure {
+            return Err(ApiError::new(
+                400,
+                "invalid_value",
+                format!("the reply cannot be held to its schema: {reason}"),
+            ));
+        }
         let (_, index) = event.id;
         let response = &mut self.responses[index];
         response.tokens.push(event.sampled);
@@ -79,18 +93,20 @@ impl ResponseStream {
             self.cached_tokens = event.cached_tokens;
         }
         let Some(finish) = finish else {
-            return Ok(Some(ResponseDelta { index, text: self.detokenizer.new_content(response), reply: None }));
+            let settled = self.detokenizer.settled_text(response);
+            let (reasoning, text) = response.take_unsent(&settled);
+            return Ok(Some(ResponseDelta { index, text, reasoning, reply: None }));
         };
 
         let reply = self.detokenizer.finish(response, finish);
         let reply = reply.map_err(|error| ApiError::new(500, "server_error", error))?;
-        let text = response.unsent(&reply.parsed.content).to_owned();
+        let (reasoning, text) = response.take_unsent(&reply.parsed);
         if let Some(turn) = self.turn.take() {
             turn.wait_for_concurrent_requests(reply.tokens.len()).await;
             turn.deliver(reply.clone());
         }
         self.unfinished -= 1;
-        Ok(Some(ResponseDelta { index, text, reply: Some(reply) }))
+        Ok(Some(ResponseDelta { index, text, reasoning, reply: Some(reply) }))
     }
 
     /// Waits until every response has finished, and returns the replies in order.

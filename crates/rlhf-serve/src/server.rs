@@ -17,7 +17,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
-use futures_util::stream;
+use futures_util::{StreamExt, stream};
 use rlhf_data::sha256;
 use rlhf_track::console;
 use serde_json::{Value, json};
@@ -30,7 +30,10 @@ use crate::recording::Recording;
 use crate::request::CompletionRequest;
 use crate::response_stream::ResponseStream;
 use crate::service::CompletionService;
-use crate::wire::{self, ChatCompletions, Completions, RequestDefaults, ResponseWriter, WireFormat};
+use crate::wire::{
+    self, ChatCompletionsApi, CompletionsApi, MessagesApi, Params, RequestContext, ResponseStore, ResponsesApi,
+    ServerEvent, WireFormat,
+};
 
 const MAX_BODY_BYTES: usize = 8 << 20;
 /// The maximum number of responses that are being generated or are queued.
@@ -40,8 +43,16 @@ pub const MAX_ACTIVE_RESPONSES: usize = 2048;
 #[derive(Clone)]
 struct Session {
     service: Arc<CompletionService>,
-    /// The episode in which the key's requests are recorded.
-    recording: Option<Arc<Recording>>,
+    episode: Option<EpisodeSession>,
+    stored_responses: Arc<ResponseStore>,
+}
+
+#[derive(Clone)]
+pub struct EpisodeSession {
+    /// The key's requests are recorded here.
+    pub recording: Arc<Recording>,
+    /// This answers the requests for the frozen starting model.
+    pub reference: Arc<CompletionService>,
 }
 
 /// Sessions are stored under the hash of their API key, so that the time of a lookup reveals nothing about a key. The
@@ -86,16 +97,27 @@ impl Server {
         let wrong_method =
             async || ApiError::new(405, "method_not_allowed", "this route does not accept that HTTP method");
         let unknown_route = async || {
-            ApiError::new(404, "not_found", "the routes are /v1/chat/completions, /v1/completions and /v1/models")
+            ApiError::new(
+                404,
+                "not_found",
+                "the routes are /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages and /v1/models",
+            )
         };
         let routes = Router::new()
-            .route("/chat/completions", post(complete::<ChatCompletions>))
-            .route("/completions", post(complete::<Completions>))
+            .route("/chat/completions", post(complete::<ChatCompletionsApi>))
+            .route("/completions", post(complete::<CompletionsApi>))
+            .route("/responses", post(complete::<ResponsesApi>))
+            .route("/messages", post(complete::<MessagesApi>))
             .route("/models", get(list_models))
             .route("/models/{*name}", get(find_model))
             .method_not_allowed_fallback(wrong_method);
-        let router =
-            Router::new().nest("/v1", routes.clone()).merge(routes).fallback(unknown_route).with_state(self.clone());
+        // Anthropic's clients add `/v1` to a base URL, which may already end with it.
+        let router = Router::new()
+            .nest("/v1/v1", routes.clone())
+            .nest("/v1", routes.clone())
+            .merge(routes)
+            .fallback(unknown_route)
+            .with_state(self.clone());
 
         let address = listener.local_addr()?;
         let _runtime_context = runtime.enter();
@@ -114,12 +136,14 @@ impl Server {
 
     /// Opens `service` to clients that have `api_key`, or to every local client if there is no key.
     pub fn open(&self, api_key: Option<&str>, service: Arc<CompletionService>) {
-        self.sessions().insert(api_key.map(sha256), Session { service, recording: None });
+        self.sessions()
+            .insert(api_key.map(sha256), Session { service, episode: None, stored_responses: Arc::default() });
     }
 
     /// Opens a session whose requests are recorded as the turns of one episode.
-    pub fn open_episode(&self, api_key: &str, service: Arc<CompletionService>, recording: Arc<Recording>) {
-        self.sessions().insert(Some(sha256(api_key)), Session { service, recording: Some(recording) });
+    pub fn open_episode(&self, api_key: &str, service: Arc<CompletionService>, episode: EpisodeSession) {
+        let session = Session { service, episode: Some(episode), stored_responses: Arc::default() };
+        self.sessions().insert(Some(sha256(api_key)), session);
     }
 
     pub fn close_episode(&self, api_key: &str) {
@@ -134,8 +158,10 @@ impl Server {
                            set RLHF_API_KEY";
             return Err(ApiError::new(403, "forbidden", message));
         }
-        let key_hash = bearer_token(headers).map(sha256);
-        match sessions.get(&key_hash).or(keyless_session) {
+        // Anthropic's clients send their key in `x-api-key`.
+        let keys = [bearer_token(headers), headers.get("x-api-key").and_then(|key| key.to_str().ok())];
+        let keyed_session = keys.into_iter().flatten().find_map(|key| sessions.get(&Some(sha256(key))));
+        match keyed_session.or(keyless_session) {
             Some(session) => Ok(session.clone()),
             None => {
                 Err(ApiError::new(401, "invalid_api_key", "the API key is missing or wrong, or its episode is over"))
@@ -162,8 +188,8 @@ impl Server {
     }
 
     fn start_request(&self, session: &Session, request: CompletionRequest) -> Result<ResponseStream, ApiError> {
-        if let Some(recording) = &session.recording {
-            return start_turn(&session.service, recording, request);
+        if let Some(episode) = &session.episode {
+            return start_turn(&session.service, episode, request);
         }
         let response_count = request.stream_keys.len() as u32;
         match self.response_permits.clone().try_acquire_many_owned(response_count) {
@@ -185,7 +211,7 @@ fn bearer_token(headers: &HeaderMap) -> Option<&str> {
 
 fn start_turn(
     service: &CompletionService,
-    recording: &Arc<Recording>,
+    episode: &EpisodeSession,
     request: CompletionRequest,
 ) -> Result<ResponseStream, ApiError> {
     static SAMPLING_NOTE: Once = Once::new();
@@ -195,6 +221,9 @@ fn start_turn(
             "in an episode it must be 1; rollout.n sets the number of episodes for each row",
         ));
     }
+    if request.is_for_reference {
+        return episode.reference.start_untrained(request, &episode.recording);
+    }
     if request.sampling != Some(service.sampling) || request.penalties.is_some() {
         SAMPLING_NOTE.call_once(|| {
             console::note(
@@ -203,7 +232,7 @@ fn start_turn(
             );
         });
     }
-    service.start_turn(request, recording)
+    service.start_turn(request, &episode.recording)
 }
 
 async fn list_models(State(server): State<Arc<Server>>, headers: HeaderMap) -> Result<Json<Value>, ApiError> {
@@ -223,50 +252,67 @@ async fn find_model(
     Ok(Json(server.model_card()))
 }
 
-async fn complete<F: WireFormat>(State(server): State<Arc<Server>>, http: Request) -> Result<Response, ApiError> {
+async fn complete<F: WireFormat>(State(server): State<Arc<Server>>, http: Request) -> Response {
+    respond::<F>(&server, http).await.unwrap_or_else(|error| error_response(&error, F::error_body(&error)))
+}
+
+async fn respond<F: WireFormat>(server: &Server, http: Request) -> Result<Response, ApiError> {
     let session = server.authenticate(http.headers())?;
-    // OpenAI's client libraries count their retries in this header.
+    // OpenAI's and Anthropic's client libraries count their retries in this header.
     let is_retry = http.headers().get("x-stainless-retry-count").is_some_and(|count| count != "0");
     let Ok(body) = to_bytes(http.into_body(), MAX_BODY_BYTES).await else {
         let message = format!("the body is incomplete, or has over {MAX_BODY_BYTES} bytes");
         return Err(ApiError::new(413, "body_too_large", message));
     };
 
-    let defaults = RequestDefaults {
+    let context = RequestContext {
+        model_name: server.model_name.clone(),
+        tokenizer: session.service.config.tokenizer.clone(),
         sampling: session.service.sampling,
         seed: server.seed,
         request_number: server.request_count.fetch_add(1, Ordering::Relaxed) + 1,
+        stored_responses: session.stored_responses.clone(),
     };
-    let (requests, options) = wire::parse_body::<F>(&body, defaults)?;
+    let mut params = Params::from_body(&body)?;
+    let (requests, writer) = F::parse(&mut params, context)?;
+    params.reject_unsupported()?;
+    let is_streamed = requests.iter().any(|request| request.streams_text);
     let mut streams = Vec::new();
     for request in requests {
         streams.push(server.start_request(&session, CompletionRequest { is_retry, ..request })?);
     }
-    let writer =
-        ResponseWriter::<F>::new(options, streams, &server.model_name, session.service.config.tokenizer.clone());
-    if options.stream {
-        Ok(Sse::new(stream::unfold(Some(writer), next_event)).into_response())
+    if is_streamed {
+        let events = stream::unfold(Some((writer, streams)), next_events).flat_map(stream::iter);
+        Ok(Sse::new(events.map(to_sse)).into_response())
     } else {
-        Ok(Json(writer.into_body().await?).into_response())
+        Ok(Json(writer.into_body(streams).await?).into_response())
     }
 }
 
-/// Returns the next server-sent event, with the writer unless that event is the last.
-async fn next_event<F: WireFormat>(
-    writer: Option<ResponseWriter<F>>,
-) -> Option<(Result<Event, Infallible>, Option<ResponseWriter<F>>)> {
-    let mut writer = writer?;
-    let (data, writer) = match writer.next_chunk().await {
-        Ok(Some(chunk)) => (chunk.to_string(), Some(writer)),
-        Ok(None) => ("[DONE]".into(), None),
-        Err(error) => (wire::error_body(&error).to_string(), None),
-    };
-    Some((Ok(Event::default().data(data)), writer))
+/// A response that is being streamed. It is `None` after an error.
+type StreamState<F> = Option<(F, Vec<ResponseStream>)>;
+
+async fn next_events<F: WireFormat>(state: StreamState<F>) -> Option<(Vec<ServerEvent>, StreamState<F>)> {
+    let (mut writer, mut streams) = state?;
+    match writer.next_events(&mut streams).await {
+        Ok(events) => Some((events?, Some((writer, streams)))),
+        Err(error) => Some((vec![writer.error_event(&error)], None)),
+    }
+}
+
+fn to_sse(ServerEvent { name, data }: ServerEvent) -> Result<Event, Infallible> {
+    Ok(match name {
+        Some(name) => Event::default().event(name).data(data),
+        None => Event::default().data(data),
+    })
+}
+
+fn error_response(error: &ApiError, body: Value) -> Response {
+    (StatusCode::from_u16(error.status).unwrap_or_default(), Json(body)).into_response()
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let status = StatusCode::from_u16(self.status).unwrap_or_default();
-        (status, Json(wire::error_body(&self))).into_response()
+        error_response(&self, wire::openai_error_body(&self))
     }
 }

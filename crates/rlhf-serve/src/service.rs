@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rlhf_data::{CALL_FORMATS, Tokenizer, ToolCallFormat, stable_hash};
+use rlhf_data::{CALL_FORMATS, ReasoningStart, Tokenizer, ToolCallFormat, stable_hash};
 use rlhf_model::{DecodingParams, Sampling};
 use rlhf_settings::Settings;
 use serde_json::json;
 use tokio::sync::oneshot;
 
+use crate::constraint::Constraint;
 use crate::error::ApiError;
 use crate::generator::{self, GenerationJob, GenerationQueue, Generator};
 use crate::recording::Recording;
@@ -46,6 +47,18 @@ impl ServiceConfig {
             stop: settings.rollout.stop.clone(),
             ignore_eos: settings.rollout.ignore_eos,
         })
+    }
+
+    /// Finds where the reasoning of the reply to `prompt` begins. Only a chat has any.
+    pub(crate) fn reasoning_start(
+        &self,
+        request: &CompletionRequest,
+        prompt: &[u32],
+    ) -> Result<ReasoningStart, ApiError> {
+        if !matches!(request.input, PromptInput::Chat { .. }) {
+            return Ok(ReasoningStart::Never);
+        }
+        self.tokenizer.reasoning_start(prompt).map_err(|error| ApiError::invalid("messages", error))
     }
 }
 
@@ -86,11 +99,8 @@ impl CompletionService {
         guard: impl Send + 'static,
     ) -> Result<ResponseStream, ApiError> {
         self.add_system_prompt(&mut request);
-        self.check_tool_support(&request)?;
+        let prompt = self.encode(&request)?;
         let max_length = self.config.max_sequence_length;
-        let prompt = request.input.encode(&self.config.tokenizer, max_length);
-        let prompt = prompt.map_err(|error| ApiError::invalid("messages", error))?;
-
         let prompt_length = prompt.len();
         let requested = request.max_tokens.unwrap_or(1);
         if prompt_length.saturating_add(requested) > max_length {
@@ -111,7 +121,8 @@ impl CompletionService {
             ));
         }
         let token_budget = log_prob_budget.min(max_length - prompt_length);
-        self.submit(request, prompt, token_budget, Box::new(guard))
+        let constraint = Constraint::new(&request, &prompt, &self.config)?;
+        self.submit(request, prompt, constraint, token_budget, Box::new(guard))
     }
 
     /// Starts the next turn of an episode. The request's sampling parameters and penalties are ignored, because
@@ -127,10 +138,34 @@ impl CompletionService {
             return Err(ApiError::invalid("echo", "a prompt's tokens cannot be scored within an episode"));
         }
         request.input.mask_secrets();
-        let turn = recording.begin_turn(&request.input, request.is_retry, &self.config.tokenizer)?;
+        let turn = recording.begin_turn(&request, &self.config.tokenizer)?;
+        let constraint = Constraint::new(&request, &turn.prompt, &self.config)?;
+        if let Some(constraint) = &constraint {
+            turn.set_grammar(constraint.grammar.clone());
+        }
         let request = CompletionRequest { stream_keys: vec![turn.key], sampling: None, penalties: None, ..request };
-        let stream = self.submit(request, turn.prompt.clone(), turn.token_budget, Box::new(recording.job_guard()))?;
+        let stream =
+            self.submit(request, turn.prompt.clone(), constraint, turn.token_budget, Box::new(recording.job_guard()))?;
         Ok(stream.recorded_as(turn))
+    }
+
+    /// Starts a request of an episode that is not trained on, and so keeps its own sampling parameters.
+    pub fn start_untrained(
+        &self,
+        request: CompletionRequest,
+        recording: &Recording,
+    ) -> Result<ResponseStream, ApiError> {
+        let prompt = self.encode(&request)?;
+        let (key, token_budget) = recording.begin_untrained_request(&prompt, self.config.max_sequence_length)?;
+        let constraint = Constraint::new(&request, &prompt, &self.config)?;
+        let request = CompletionRequest { stream_keys: vec![key], ..request };
+        self.submit(request, prompt, constraint, token_budget, Box::new(recording.job_guard()))
+    }
+
+    fn encode(&self, request: &CompletionRequest) -> Result<Vec<u32>, ApiError> {
+        self.check_tool_support(request)?;
+        let prompt = request.input.encode(&self.config.tokenizer, self.config.max_sequence_length);
+        prompt.map_err(|error| ApiError::invalid("messages", error))
     }
 
     fn add_system_prompt(&self, request: &mut CompletionRequest) {
@@ -143,7 +178,7 @@ impl CompletionService {
     }
 
     fn check_tool_support(&self, request: &CompletionRequest) -> Result<(), ApiError> {
-        let may_call_tools = request.input.tools().is_some() && request.max_tool_calls > 0;
+        let may_call_tools = request.input.tools().is_some() && request.tool_choice.max_calls > 0;
         match &self.config.tool_call_format {
             Err(reason) if may_call_tools => Err(ApiError::invalid("tools", reason)),
             _ => Ok(()),
@@ -170,11 +205,12 @@ impl CompletionService {
         &self,
         request: CompletionRequest,
         prompt: Vec<u32>,
+        constraint: Option<Constraint>,
         token_budget: usize,
         guard: Box<dyn Send>,
     ) -> Result<ResponseStream, ApiError> {
         self.check_token_ids(&request, &prompt)?;
-        let detokenizer = self.detokenizer(&request, &prompt);
+        let detokenizer = self.detokenizer(&request, &prompt)?;
         let response_count = request.stream_keys.len();
         let decoding = DecodingParams {
             sampling: request.sampling.unwrap_or(self.sampling),
@@ -188,6 +224,7 @@ impl CompletionService {
             stream_keys: request.stream_keys,
             decoding,
             penalties: request.penalties,
+            constraint,
             prompt_log_probs: log_probs_sender,
             stop: [request.stop, self.config.stop.clone()].concat(),
             _guard: guard,
@@ -195,11 +232,11 @@ impl CompletionService {
         Ok(ResponseStream::new(prompt, response_count, detokenizer, events, log_probs_receiver))
     }
 
-    fn detokenizer(&self, request: &CompletionRequest, prompt: &[u32]) -> Detokenizer {
+    fn detokenizer(&self, request: &CompletionRequest, prompt: &[u32]) -> Result<Detokenizer, ApiError> {
         let is_chat = matches!(request.input, PromptInput::Chat { .. });
         let parser = match (&self.config.tool_call_format, request.input.tools()) {
-            (Ok(format), Some(tools)) if request.max_tool_calls > 0 => {
-                Some(ToolCallParser { format, tools: tools.to_vec(), max_calls: request.max_tool_calls })
+            (Ok(format), Some(tools)) if request.tool_choice.max_calls > 0 => {
+                Some(ToolCallParser { format, tools: tools.to_vec(), max_calls: request.tool_choice.max_calls })
             }
             // A format with channels has to be parsed even without tools, to separate the reasoning from the content.
             (Ok(format), _) if is_chat && format.has_channels() => {
@@ -207,13 +244,19 @@ impl CompletionService {
             }
             _ => None,
         };
-        Detokenizer {
+        let reasoning = if request.separates_reasoning {
+            self.config.reasoning_start(request, prompt)?
+        } else {
+            ReasoningStart::Never
+        };
+        Ok(Detokenizer {
+            reasoning,
             tokenizer: self.config.tokenizer.clone(),
             parser,
             stop: request.stop.clone(),
             previous_token: if is_chat { None } else { prompt.last().copied() },
             prompt_hash: stable_hash(prompt.iter().copied()),
             is_incremental: request.streams_text,
-        }
+        })
     }
 }

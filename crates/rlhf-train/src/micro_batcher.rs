@@ -3,9 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use rlhf_data::{Episode, PolicyStats, StatsLevel};
+use rayon::prelude::*;
+use rlhf_data::{Episode, PolicyStats, StatsLevel, Tokenizer, TurnSpan};
 use rlhf_dist::interrupt;
-use rlhf_model::{BatchLimits, Cluster, Model, PackedBatch, RouteTable, Sequence, TokenStats, micro_batches_in_units};
+use rlhf_model::{
+    BatchLimits, Cluster, Model, PackedBatch, RouteTable, Sequence, TokenMask, TokenStats, micro_batches_in_units,
+};
 use rlhf_track::console::Bar;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -25,6 +28,9 @@ pub struct Sequences<'a> {
     pub unit_size: usize,
     /// The experts that the sampler chose, which the policy's forward passes replay.
     pub routes: Option<&'a Arc<RouteTable>>,
+    /// The turns of each sequence, whose grammars restrict a language model's distribution. It is empty where the model
+    /// imitates stored text, and so must also learn the tokens that a grammar forced.
+    pub turns: Vec<&'a [TurnSpan]>,
 }
 
 impl<'a> Sequences<'a> {
@@ -32,12 +38,14 @@ impl<'a> Sequences<'a> {
     pub fn new(episodes: &'a [Episode]) -> Self {
         let all =
             episodes.iter().map(|episode| Sequence { prompt: &episode.example.prompt, response: &episode.tokens });
-        Self { all: all.collect(), masks: None, unit_size: 1, routes: None }
+        let turns = episodes.iter().map(|episode| &episode.turns[..]).collect();
+        Self { all: all.collect(), masks: None, unit_size: 1, routes: None, turns }
     }
 
     /// Sequences with outputs only for the tokens that are trained on.
     pub fn masked(episodes: &'a [Episode]) -> Self {
-        Self { masks: Some(episodes.iter().map(|episode| &episode.mask[..]).collect()), ..Self::new(episodes) }
+        let masks = Some(episodes.iter().map(|episode| &episode.mask[..]).collect());
+        Self { masks, turns: Vec::new(), ..Self::new(episodes) }
     }
 
     pub fn with_routes(self, routes: &'a Arc<RouteTable>) -> Self {
@@ -73,6 +81,30 @@ impl<'a> Sequences<'a> {
         }
     }
 
+    /// Gives a packed batch of `members` the masks that their constrained turns were sampled under.
+    fn constrain(&self, members: &[usize], tokenizer: &Tokenizer, pack: &mut PackedBatch) -> Result<()> {
+        let is_constrained = |turns: &&[TurnSpan]| turns.iter().any(|turn| turn.grammar.is_some());
+        if !members.iter().any(|&index| self.turns.get(index).is_some_and(is_constrained)) {
+            return Ok(());
+        }
+        let masks_of = |&index: &usize| {
+            let response = self.all[index].response;
+            let mut masks = vec![None; response.len()];
+            for turn in self.turns[index] {
+                if let Some(grammar) = &turn.grammar {
+                    masks.splice(
+                        turn.tokens(),
+                        tokenizer.grammar_masks(grammar, &response[turn.tokens()])?.into_iter().map(Some),
+                    );
+                }
+            }
+            Ok(masks)
+        };
+        let masks: Vec<Vec<Option<TokenMask>>> = members.par_iter().map(masks_of).collect::<Result<_>>()?;
+        pack.constrain(masks.into_iter().flatten().collect());
+        Ok(())
+    }
+
     fn select(&self, indices: &[usize]) -> Vec<Sequence<'a>> {
         indices.iter().map(|&index| self.all[index]).collect()
     }
@@ -82,6 +114,7 @@ impl<'a> Sequences<'a> {
 pub struct MicroBatcher {
     pub limits: BatchLimits,
     pub cluster: Arc<Cluster>,
+    pub tokenizer: Arc<Tokenizer>,
 }
 
 impl MicroBatcher {
@@ -108,10 +141,11 @@ impl MicroBatcher {
         Ok(pack)
     }
 
-    /// Packs a micro-batch for the policy, which replays the sampler's routes.
+    /// Packs a micro-batch for the policy, with the sampler's routes and masks.
     pub(crate) fn pack_for_policy(&self, sequences: &Sequences, members: &[usize]) -> Result<PackedBatch> {
         let mut pack = self.pack(sequences, members)?;
         sequences.replay_routes(members, &mut pack);
+        sequences.constrain(members, &self.tokenizer, &mut pack)?;
         Ok(pack)
     }
 

@@ -55,7 +55,7 @@ impl PairScorer {
             Self::Policy => Sequences { unit_size: 2, ..Sequences::masked(episodes) },
             Self::RewardModel { .. } => {
                 let all = inputs.iter().map(|tokens| Sequence::last_position(tokens)).collect();
-                Sequences { all, masks: None, unit_size: 2, routes: None }
+                Sequences { all, masks: None, unit_size: 2, routes: None, turns: Vec::new() }
             }
         }
     }

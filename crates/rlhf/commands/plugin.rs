@@ -26,7 +26,7 @@ pub enum Command {
     New {
         /// The plugin's name, which is also the name of the new folder
         name: PathBuf,
-        /// reward, shaper, advantage, kl, kl-control, policy-loss, preference-loss or parallel
+        /// reward, shaper, advantage, kl, kl-control, policy-loss, preference-loss, curriculum or parallel
         #[arg(long)]
         kind: Kind,
         /// The language to write the plugin in

@@ -82,6 +82,7 @@ fn trajectory(episode: &Episode, prompts: &[Arc<Example>], stores_log_probs: boo
     let with_tokens = |sequence: &Episode, row: Row| Row {
         prompt_ids: Some(sequence.example.prompt.clone()),
         response_ids: Some(sequence.tokens.clone()),
+        turns: sequence.turns.clone(),
         response_mask: Some(sequence.mask.clone()),
         rollout_log_probs: sequence
             .sampling
@@ -93,7 +94,7 @@ fn trajectory(episode: &Episode, prompts: &[Arc<Example>], stores_log_probs: boo
     // An agent's episode has prompts of its own, so its group is named after the dataset's prompt.
     let original = prompts.iter().find(|example| example.index == episode.example.index).unwrap_or(&episode.example);
     Row {
-        uid: Some(uid(original)),
+        uid: Some(episode.role().map_or(uid(original), |role| format!("{}/{role}", uid(original)))),
         response: Some(episode.text.clone()),
         reward: Some(episode.score.value),
         earlier: episode.earlier_sequences.iter().map(|sequence| with_tokens(sequence, Row::default())).collect(),

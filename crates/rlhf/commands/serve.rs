@@ -6,16 +6,21 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rlhf_model::{DriverConfig, Engine, EngineConfig, Model, Workload};
+use rlhf_rollout::{ChatTools, Task};
 use rlhf_run::options::engine_config;
 use rlhf_run::{Job, resolve};
 use rlhf_serve::server::{self, Server};
-use rlhf_serve::{CompletionRequest, CompletionService, FinishReason, GenerationQueue, PromptInput, ResponseDelta};
+use rlhf_serve::{
+    CompletionRequest, CompletionService, FinishReason, GenerationQueue, PromptInput, Reply, ResponseDelta,
+};
 use rlhf_settings::{Command, Inputs};
 use rlhf_track::console;
-use serde_json::{Value, json};
+use serde_json::json;
 
 /// The API key is not a setting, since settings are printed and stored.
 const KEY: &str = "RLHF_API_KEY";
+/// Without `rollout.max_turns`, this stops a chat's model that never stops calling tools.
+const DEFAULT_MAX_TURNS: usize = 16;
 
 /// A loaded model, with the service that accepts requests for it and the queue in which they wait.
 struct LoadedModel {
@@ -84,15 +89,32 @@ pub fn chat(inputs: &Inputs, prompt: Option<String>) -> Result<()> {
     let loaded = LoadedModel::new(inputs, Command::Chat)?;
     let service = loaded.service.clone();
     let settings = &loaded.job.settings;
-    let seed = settings.seed;
-    let max_tokens = settings.is_given("data.max_response_length").then_some(settings.data.max_response_length);
+    let task = loaded.job.task.clone();
+    let options = ChatOptions {
+        seed: settings.seed,
+        max_tokens: settings.is_given("data.max_response_length").then_some(settings.data.max_response_length),
+        max_turns: settings.rollout.max_turns.unwrap_or(DEFAULT_MAX_TURNS),
+    };
     // This thread runs the model, so another reads the terminal.
-    let terminal = std::thread::spawn(move || converse(&service, prompt, seed, max_tokens));
+    let terminal = std::thread::spawn(move || converse(&service, task.as_deref(), prompt, options));
     loaded.answer_requests(1, || Ok(!terminal.is_finished()))?;
     terminal.join().map_err(|_| anyhow!("the chat's thread panicked"))?
 }
 
-fn converse(service: &CompletionService, prompt: Option<String>, seed: u64, max_tokens: Option<usize>) -> Result<()> {
+struct ChatOptions {
+    seed: u64,
+    max_tokens: Option<usize>,
+    /// How many times the model may answer one message, by calling tools.
+    max_turns: usize,
+}
+
+fn converse(
+    service: &Arc<CompletionService>,
+    task: Option<&Task>,
+    prompt: Option<String>,
+    options: ChatOptions,
+) -> Result<()> {
+    let mut tools = task.and_then(|task| ChatTools::new(task, service.clone()));
     let runtime = tokio::runtime::Builder::new_current_thread().build()?;
     let is_interactive = prompt.is_none() && io::stdin().is_terminal();
     let mut lines: Box<dyn Iterator<Item = io::Result<String>>> = match prompt {
@@ -110,16 +132,33 @@ fn converse(service: &CompletionService, prompt: Option<String>, seed: u64, max_
             continue;
         }
         messages.push(json!({"role": "user", "content": line}));
-        let input = PromptInput::Chat { messages: messages.clone(), tools: None, args: None };
-        let turn = messages.len() as u64 / 2;
-        let request =
-            CompletionRequest { max_tokens, streams_text: true, ..CompletionRequest::new(input, [seed, 0, turn, 0]) };
-        messages.push(runtime.block_on(stream_answer(service, request))?);
+        for turn in 1.. {
+            let schemas = tools.as_ref().map(|tools| tools.schemas().to_vec());
+            let input = PromptInput::Chat { messages: messages.clone(), tools: schemas, args: None };
+            let mut request = CompletionRequest::new(input, [options.seed, 0, messages.len() as u64 / 2, 0]);
+            request.max_tokens = options.max_tokens;
+            request.streams_text = true;
+            request.tool_choice = tools.as_ref().map_or(request.tool_choice, ChatTools::choice);
+            let reply = runtime.block_on(stream_answer(service, request))?;
+            messages.push(reply.message.clone());
+            let Some(tools) = tools.as_mut().filter(|_| !reply.parsed.calls.is_empty() && turn < options.max_turns)
+            else {
+                break;
+            };
+            let results = tools.call(&reply, &messages)?;
+            for (call, result) in reply.parsed.calls.iter().zip(&results) {
+                let call = call
+                    .as_ref()
+                    .map_or("a malformed call".into(), |call| format!("{}({})", call.name, call.arguments_json));
+                console::note(console::one_line(&format!("{call} gave {}", result["content"]), 400));
+            }
+            messages.extend(results);
+        }
     }
 }
 
-/// Prints an answer as it is generated, without the control characters that a terminal would obey. Returns its message.
-async fn stream_answer(service: &CompletionService, request: CompletionRequest) -> Result<Value> {
+/// Prints an answer as it is generated, without the control characters that a terminal would obey.
+async fn stream_answer(service: &CompletionService, request: CompletionRequest) -> Result<Reply> {
     let mut answer = service.start(request, ())?;
     loop {
         let ResponseDelta { text, reply, .. } = answer.next().await?.context("the answer broke off")?;
@@ -131,7 +170,7 @@ async fn stream_answer(service: &CompletionService, request: CompletionRequest) 
             if reply.finish == FinishReason::Length {
                 console::note(format!("The answer was cut at {} tokens", reply.tokens.len()));
             }
-            return Ok(reply.message);
+            return Ok(reply);
         }
     }
 }

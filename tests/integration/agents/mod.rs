@@ -1,12 +1,16 @@
 //! Tests of `rlhf serve`, and of episodes with tools or an agent.
 
 mod calls;
+mod credit;
+mod environments;
 mod episodes;
 mod faults;
 mod requests;
 pub mod serving;
+mod structured_output;
 mod third_party;
 mod training;
+mod wire_formats;
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;

@@ -59,7 +59,7 @@ impl Drop for RlhfServer {
 }
 
 /// Returns a copy of a request body, with the fields of `extra` added or replaced.
-fn with_fields(body: &Value, extra: Value) -> Value {
+pub fn with_fields(body: &Value, extra: Value) -> Value {
     let mut body = body.clone();
     body.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
     body

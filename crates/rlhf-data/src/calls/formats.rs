@@ -17,7 +17,7 @@ struct JsonCall<'a> {
 }
 
 /// Parses `{"name": …, "arguments": …}`, or a list of such objects.
-pub fn from_json(text: &str, _: &[Value]) -> Result<Vec<ToolCall>> {
+pub fn from_json(text: &str) -> Result<Vec<ToolCall>> {
     let whole: &RawValue = serde_json::from_str(text).context("it is not valid JSON")?;
     let items = serde_json::from_str::<Vec<&RawValue>>(text).ok().filter(|items| !items.is_empty());
     let call = |item: &RawValue| {
@@ -72,15 +72,15 @@ fn elements<'a>(text: &'a str, open: &str, close: &str) -> Option<Vec<&'a str>> 
 }
 
 /// Parses `NAME[ARGS]{…}`, or the JSON list that older Mistral models write.
-pub fn from_mistral(text: &str, tools: &[Value]) -> Result<Vec<ToolCall>> {
+pub fn from_mistral(text: &str) -> Result<Vec<ToolCall>> {
     match text.split_once("[ARGS]").filter(|_| !text.starts_with(['[', '{'])) {
         Some((name, arguments)) => Ok(vec![ToolCall::new(name.split("[CALL_ID]").next().unwrap_or(name), arguments)?]),
-        None => from_json(text, tools),
+        None => from_json(text),
     }
 }
 
 /// Parses `NAME`, the rest of a Harmony header, and `<|message|>{…}`. More messages may follow the call's `<|end|>`.
-pub fn from_harmony(text: &str, _: &[Value]) -> Result<Vec<ToolCall>> {
+pub fn from_harmony(text: &str) -> Result<Vec<ToolCall>> {
     let (header, body) = text.split_once("<|message|>").context("it has no <|message|>")?;
     let name = header.split([' ', '<']).next().unwrap_or_default();
     for (end, _) in body.match_indices("<|end|>") {

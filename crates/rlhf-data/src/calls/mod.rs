@@ -2,6 +2,7 @@
 //! [`CALL_FORMATS`].
 
 mod formats;
+mod grammar;
 mod python;
 mod typed;
 
@@ -12,6 +13,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use self::formats::{from_function_tags, from_harmony, from_json, from_key_tags, from_mistral};
+pub use self::grammar::ReplyConstraint;
 use self::python::from_python;
 use crate::chat::reasoning::CLOSE_TAG;
 
@@ -36,8 +38,7 @@ pub struct ToolCallFormat {
     open: &'static str,
     /// The text that closes a call. If it is empty, the call runs to the next opener or to the end of the turn.
     close: &'static str,
-    /// Parses the text between the opener and the closer, given the tools' schemas.
-    parse_body: fn(&str, &[Value]) -> Result<Vec<ToolCall>>,
+    syntax: CallSyntax,
     /// The special tokens that belong to the format, which must be kept when a turn is decoded.
     markers: &'static [&'static str],
 }
@@ -48,22 +49,57 @@ const HARMONY: &[&str] = &["<|start|>", "<|channel|>", "<|constrain|>", "<|messa
 const LFM2: &[&str] = &["<|tool_call_start|>", "<|tool_call_end|>"];
 const OLMO3: &[&str] = &["<function_calls>", "</function_calls>"];
 
-pub static CALL_FORMATS: [ToolCallFormat; 8] = [
-    ToolCallFormat { name: "hermes", open: TAGS[0], close: TAGS[1], parse_body: from_json, markers: TAGS },
-    ToolCallFormat {
-        name: "qwen3_coder",
-        open: TAGS[0],
-        close: TAGS[1],
-        parse_body: from_function_tags,
-        markers: TAGS,
-    },
-    ToolCallFormat { name: "glm", open: TAGS[0], close: TAGS[1], parse_body: from_key_tags, markers: TAGS },
-    ToolCallFormat { name: "mistral", open: MISTRAL[0], close: "", parse_body: from_mistral, markers: MISTRAL },
-    ToolCallFormat { name: "gpt-oss", open: "to=functions.", close: "", parse_body: from_harmony, markers: HARMONY },
-    ToolCallFormat { name: "lfm2", open: LFM2[0], close: LFM2[1], parse_body: from_python, markers: LFM2 },
-    ToolCallFormat { name: "olmo3", open: OLMO3[0], close: OLMO3[1], parse_body: from_python, markers: OLMO3 },
-    ToolCallFormat { name: "llama3_json", open: "", close: "", parse_body: from_json, markers: &[] },
-];
+/// How the name and the arguments of a call are written.
+#[derive(Clone, Copy, PartialEq)]
+enum CallSyntax {
+    Hermes,
+    Llama3,
+    FunctionTags,
+    KeyTags,
+    Mistral,
+    Harmony,
+    Python { is_in_list: bool },
+}
+
+impl CallSyntax {
+    /// Parses the text between the opener and the closer, given the tools' schemas.
+    fn parse(self, text: &str, tools: &[Value]) -> Result<Vec<ToolCall>> {
+        match self {
+            Self::Hermes | Self::Llama3 => from_json(text),
+            Self::FunctionTags => from_function_tags(text, tools),
+            Self::KeyTags => from_key_tags(text, tools),
+            Self::Mistral => from_mistral(text),
+            Self::Harmony => from_harmony(text),
+            Self::Python { .. } => from_python(text),
+        }
+    }
+}
+
+pub static CALL_FORMATS: [ToolCallFormat; 8] = {
+    use CallSyntax::*;
+    [
+        ToolCallFormat { name: "hermes", open: TAGS[0], close: TAGS[1], syntax: Hermes, markers: TAGS },
+        ToolCallFormat { name: "qwen3_coder", open: TAGS[0], close: TAGS[1], syntax: FunctionTags, markers: TAGS },
+        ToolCallFormat { name: "glm", open: TAGS[0], close: TAGS[1], syntax: KeyTags, markers: TAGS },
+        ToolCallFormat { name: "mistral", open: MISTRAL[0], close: "", syntax: Mistral, markers: MISTRAL },
+        ToolCallFormat { name: "gpt-oss", open: "to=functions.", close: "", syntax: Harmony, markers: HARMONY },
+        ToolCallFormat {
+            name: "lfm2",
+            open: LFM2[0],
+            close: LFM2[1],
+            syntax: Python { is_in_list: true },
+            markers: LFM2,
+        },
+        ToolCallFormat {
+            name: "olmo3",
+            open: OLMO3[0],
+            close: OLMO3[1],
+            syntax: Python { is_in_list: false },
+            markers: OLMO3,
+        },
+        ToolCallFormat { name: "llama3_json", open: "", close: "", syntax: Llama3, markers: &[] },
+    ]
+};
 
 /// An assistant's turn, split into content, reasoning and tool calls.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -95,7 +131,7 @@ impl ToolCallFormat {
 
     /// Returns whether the format has a separate channel for reasoning. If so, turns must be parsed even without tools.
     pub fn has_channels(&self) -> bool {
-        self.markers == HARMONY
+        self.syntax == CallSyntax::Harmony
     }
 
     /// Parses a turn. If the turn `is_truncated` in the middle of a call, that call is treated as text rather than as
@@ -156,7 +192,7 @@ impl ToolCallFormat {
             text[inside..].match_indices(terminator).take_while(|_| !terminator.is_empty()).map(|(at, _)| inside + at);
         let mut first = None;
         for end in ends.chain(self.close.is_empty().then_some(text.len())) {
-            let calls = (self.parse_body)(text[inside..end].trim(), tools);
+            let calls = self.syntax.parse(text[inside..end].trim(), tools);
             let candidate =
                 CallCandidate { bytes: start..end + self.close.len(), calls, is_unfinished: end == text.len() };
             if candidate.calls.is_ok() {
@@ -177,6 +213,11 @@ impl ToolCallFormat {
         }
         let has = |key: &str| text.contains(&format!("\"{key}\""));
         (text.trim_start().starts_with('{') && has("name") && (has("parameters") || has("arguments"))).then_some(0)
+    }
+
+    /// Returns the reasoning of an unfinished turn, if the format has a channel for it.
+    pub fn reasoning_so_far(&self, text: &str) -> Option<String> {
+        self.has_channels().then(|| split_harmony_channels(text).0).flatten()
     }
 
     /// Returns the part of an unfinished turn that is certain to be content, whatever follows, and so can be streamed.

@@ -2,14 +2,14 @@
 //! are accepted too.
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::ToolCall;
 
 const MAX_DEPTH: usize = 64;
 
 /// Parses one or more calls, which may be in a list or on separate lines.
-pub fn from_python(text: &str, _: &[Value]) -> Result<Vec<ToolCall>> {
+pub fn from_python(text: &str) -> Result<Vec<ToolCall>> {
     let inside = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
     let mut parser = Parser(inside.unwrap_or(text));
     let mut calls = Vec::new();

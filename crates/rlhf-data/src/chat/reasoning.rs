@@ -17,6 +17,38 @@ pub(crate) const CLOSE_TAG: &str = "</think>";
 const HIDDEN_OPEN: &str = "RLHF_OPENS_REASONING";
 const HIDDEN_CLOSE: &str = "RLHF_CLOSES_REASONING";
 
+/// Where the reasoning of a reply begins, for a model that reasons between tags.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ReasoningStart {
+    Never,
+    /// The generation prompt ends with the opening tag.
+    InPrompt,
+    /// The reply may start with the opening tag.
+    Optional,
+}
+
+impl ReasoningStart {
+    /// Splits a reply into its reasoning and the rest. If the reply `is_growing`, what may yet become a tag is left
+    /// out.
+    pub fn split(self, text: &str, is_growing: bool) -> (Option<&str>, &str) {
+        let inside = match (self, text.trim_start().strip_prefix(OPEN_TAG)) {
+            (Self::Never, _) => return (None, text),
+            (_, Some(inside)) => inside,
+            (Self::InPrompt, None) => text,
+            (Self::Optional, None) if is_growing && OPEN_TAG.starts_with(text.trim_start()) => return (None, ""),
+            (Self::Optional, None) => return (None, text),
+        };
+        let unclosed = if is_growing { crate::before_marker(inside, CLOSE_TAG) } else { inside };
+        let (reasoning, rest) = inside.split_once(CLOSE_TAG).unwrap_or((unclosed, ""));
+        (Some(reasoning.trim()).filter(|reasoning| !reasoning.is_empty()), rest.trim_start())
+    }
+
+    /// Whether a special token with this text must be kept when the reply is decoded.
+    pub fn has_marker(self, token: &str) -> bool {
+        self != Self::Never && [OPEN_TAG, CLOSE_TAG].contains(&token)
+    }
+}
+
 /// How a template treats the reasoning of a chat's last turn.
 pub(crate) struct ReasoningStyle {
     /// The reasoning field that the template renders, if any.

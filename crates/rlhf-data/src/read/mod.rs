@@ -84,6 +84,27 @@ fn for_each_record(
     Ok(())
 }
 
+/// Parses rows that a program has made, and that are not in any file.
+pub struct GeneratedRowParser {
+    origin: Origin,
+    columns: ColumnOptions,
+}
+
+impl GeneratedRowParser {
+    pub fn new(name: &str, columns: ColumnOptions) -> Self {
+        Self {
+            origin: Origin::new(DataFile { name: name.into(), form: "generated".into(), ..DataFile::default() }),
+            columns,
+        }
+    }
+
+    /// Errors name the row by `index` itself, which is what the program was called with.
+    pub fn parse(&self, index: usize, record: &Map<String, Value>) -> Result<Row> {
+        let origin = self.origin.at(index);
+        Row::parse(record, origin.clone(), &self.columns).with_context(|| origin.to_string())
+    }
+}
+
 /// Reads all the training rows of a small dataset into memory.
 pub fn read_rows(name: &str, columns: &ColumnOptions) -> Result<Vec<Row>> {
     let mut rows = Vec::new();

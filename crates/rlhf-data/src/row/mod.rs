@@ -14,7 +14,8 @@ use self::origin::Origin;
 pub use self::transcript::Transcript;
 use crate::chat::TemplateInputs;
 use crate::message::{Message, content_text};
-use crate::record::{EARLIER_SEQUENCES, TEMPLATE_ARGS};
+use crate::record::{EARLIER_SEQUENCES, POLICY_TURNS, TEMPLATE_ARGS};
+use crate::turn_span::TurnSpan;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Row {
@@ -61,6 +62,9 @@ pub struct Row {
     /// The earlier sequences, as token ids, of a stored episode whose agent rewrote its history.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier: Vec<Row>,
+    /// The policy's turns in a stored multi-turn response.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub turns: Vec<TurnSpan>,
     /// All of the file's columns, unchanged. It is set only if the options ask to keep them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub columns: Option<Value>,
@@ -168,9 +172,14 @@ impl Row {
             ("rollout_log_probs", json!(self.rollout_log_probs.as_ref().map(widen))),
             ("transcripts", json!((!self.transcripts.is_empty()).then_some(&self.transcripts))),
             ("margin", json!(self.margin)),
+            (POLICY_TURNS, self.turns_as_json().unwrap_or_default()),
             (EARLIER_SEQUENCES, self.earlier_as_json().unwrap_or_default()),
         ];
         columns.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.into(), value)).collect()
+    }
+
+    pub(crate) fn turns_as_json(&self) -> Option<Value> {
+        (!self.turns.is_empty()).then(|| json!(self.turns))
     }
 
     pub(crate) fn earlier_as_json(&self) -> Option<Value> {

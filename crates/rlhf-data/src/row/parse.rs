@@ -13,7 +13,7 @@ use super::values::{finite_number, list_column, log_prob, mask_flag, number_colu
 use crate::columns::ColumnOptions;
 use crate::message::{Message, ParsedMessage, content_text, drop_null_fields, parse_messages, parse_tools};
 use crate::record::{
-    ANSWER_COLUMNS, EARLIER_SEQUENCES, PROMPT_JSON, Record, TEMPLATE_ARGS, TRUTH_JSON, nan_to_null,
+    ANSWER_COLUMNS, EARLIER_SEQUENCES, POLICY_TURNS, PROMPT_JSON, Record, TEMPLATE_ARGS, TRUTH_JSON, nan_to_null,
     parse_embedded_json, preview, reject_media, to_text,
 };
 use crate::row_kind::RowKind;
@@ -231,6 +231,9 @@ impl Row {
         self.rollout_log_probs =
             list_column(record, "rollout_log_probs", "a log-probability: finite, and at most 0", log_prob)?;
         self.reward = number_column(record, "reward")?;
+        let parse_turn = |item: &Value| serde_json::from_value(item.clone()).ok();
+        self.turns =
+            list_column(record, POLICY_TURNS, "a turn with a `start` and an `end`", parse_turn)?.unwrap_or_default();
         let parse_sequence = |item: &Value| {
             let row = Self::parse(item.as_object()?, self.origin.clone(), &ColumnOptions::default()).ok()?;
             (row.has_response() && row.earlier.is_empty()).then_some(row)

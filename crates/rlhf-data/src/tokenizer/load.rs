@@ -74,6 +74,7 @@ impl Tokenizer {
             turn_end: None,
             model_config,
             fingerprint,
+            grammars: Default::default(),
         };
         tokenizer.turn_end = tokenizer.find_turn_end().filter(has_embedding);
         Ok(tokenizer)

@@ -13,8 +13,9 @@ mod vocabulary;
 pub(crate) mod windows;
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use chrono::NaiveDateTime;
 use serde_json::{Map, Value};
 
@@ -25,6 +26,7 @@ pub use self::rows::{EncodedPrompt, EncodedTranscript};
 pub use self::stream::TextStream;
 use self::windows::without_middle;
 use crate::chat::ChatRenderer;
+use crate::grammar::{GrammarCompiler, GrammarMatcher};
 use crate::hub::names::TOKENIZER;
 
 pub struct Tokenizer {
@@ -40,6 +42,8 @@ pub struct Tokenizer {
     /// The model's `config.json`.
     model_config: Map<String, Value>,
     fingerprint: String,
+    /// This is built for the first constrained response. The error says why this tokenizer cannot have one.
+    grammars: OnceLock<Result<GrammarCompiler, String>>,
 }
 
 impl Tokenizer {
@@ -145,6 +149,19 @@ impl Tokenizer {
     /// Decodes ids, including special tokens.
     pub fn decode_with_special_tokens(&self, ids: &[u32]) -> Result<String> {
         self.inner.decode(ids, false).map_err(Error::msg)
+    }
+
+    pub(crate) fn token_id(&self, token: &str) -> Option<u32> {
+        self.inner.token_to_id(token)
+    }
+
+    /// Compiles a grammar, and returns a matcher at its start.
+    pub fn grammar_matcher(&self, grammar: &str) -> Result<GrammarMatcher> {
+        let build = || GrammarCompiler::new(&self.inner, &self.end_tokens).map_err(|error| format!("{error:#}"));
+        match self.grammars.get_or_init(build) {
+            Ok(compiler) => compiler.matcher(grammar),
+            Err(reason) => bail!("decoding cannot be constrained with this tokenizer: {reason}"),
+        }
     }
 
     /// Returns the token's text if it is a special token.

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use anyhow::{Result, ensure};
-use rlhf_core::{AdvantageBatch, Cluster, LossBatch, Needs, Pair, Plan, Response, Work};
+use rlhf_core::{AdvantageBatch, Cluster, Group, LossBatch, Needs, Pair, Plan, Response, Selection, Work};
 
 use super::cases::{COMPONENTS, TestRow};
 use crate::{Instance, Kind};
@@ -64,6 +64,7 @@ pub fn drive(plugin: &mut Instance, rows: &[TestRow], round: usize) -> Result<Ou
                 .map(|pair| widen(&[&[pair.loss][..], &pair.derivatives, &pair.rewards].concat()))
                 .collect();
         }
+        Kind::Curriculum => outputs.totals = select_and_record(plugin, rows, round)?,
         Kind::Parallel => outputs.totals = plan_and_balance(plugin, rows, round)?,
     }
     Ok(outputs)
@@ -112,6 +113,45 @@ fn plan_and_balance(plugin: &mut Instance, rows: &[TestRow], round: usize) -> Re
     Ok(outputs)
 }
 
+/// Takes a curriculum through one batch, whose groups are those of `rows`. Returns the rows that it selected, and the
+/// bytes that it handed back.
+fn select_and_record(plugin: &mut Instance, rows: &[TestRow], round: usize) -> Result<Vec<f64>> {
+    const BATCH_SIZE: u64 = 3;
+    const ROW_COUNT: u64 = 7;
+    let mut selection = Selection::default();
+    selection.batch = round as u64 + 1;
+    selection.seed = rows[0].key >> 33;
+    selection.batch_size = BATCH_SIZE as usize;
+    selection.row_count = ROW_COUNT;
+    let proposed = Vec::from_iter((0..BATCH_SIZE).map(|index| (round as u64 * BATCH_SIZE + index) % ROW_COUNT));
+    let selected = plugin.select(&selection, &proposed)?;
+    let replayed = plugin.replay(&selection)?;
+
+    // These bytes stand for a group's episodes.
+    let episodes_of = |batch: u64, row: u64| [0xE9, batch as u8, row as u8];
+    let (groups, rest) = replayed.as_chunks();
+    let is_earlier_group = |&[mark, batch, _]: &[u8; 3]| mark == 0xE9 && u64::from(batch) < selection.batch;
+    ensure!(rest.is_empty() && groups.iter().all(is_earlier_group), "it handed back bytes that it was never given");
+    ensure!(groups.len() <= selection.batch_size, "it handed back more groups than a batch has rows");
+
+    for (index, &row) in selected.iter().enumerate() {
+        let members = rows.iter().filter(|member| member.group as usize == index);
+        let scores = Vec::from_iter(members.map(|member| f64::from(member.components[0].round())));
+        let episodes = episodes_of(selection.batch, row);
+        let mut group = Group::default();
+        group.batch = selection.batch;
+        group.row = row;
+        group.scores = &scores;
+        if plugin.descriptor().needs(Needs::EPISODES) {
+            group.episodes = &episodes;
+        }
+        if !scores.is_empty() {
+            plugin.record(&group)?;
+        }
+    }
+    Ok(selected.into_iter().map(|row| row as f64).chain(replayed.into_iter().map(f64::from)).collect())
+}
+
 pub fn prepare(plugin: &mut Instance, rows: &[TestRow]) -> Result<()> {
     if plugin.descriptor().needs(Needs::MINI_BATCH) {
         plugin.prepare(&CheckBatch::new(rows, rows).loss_batch())
@@ -147,7 +187,13 @@ fn estimate(plugin: &mut Instance, rows: &[TestRow]) -> Result<Vec<Vec<f64>>> {
         (0..COMPONENTS.len()).map(|component| rows.iter().map(|row| row.components[component]).collect()).collect();
     let components: Vec<(&str, &[f32])> = COMPONENTS.into_iter().zip(columns.iter().map(Vec::as_slice)).collect();
 
+    // A turn has up to four tokens.
+    let turn_ids = Vec::from_iter(rows.iter().flat_map(|row| (0..row.tokens.len() as u32).map(|token| token / 4)));
+
+    let roles = vec![""; rows.len()];
     let mut batch = AdvantageBatch::default();
+    batch.turn_ids = &turn_ids;
+    batch.roles = &roles;
     batch.offsets = &packed.offsets;
     batch.mask = &packed.mask;
     batch.group_ids = &groups;

@@ -32,7 +32,7 @@ pub fn check<'a>(descriptor: &'a Descriptor, params: &'a [(String, String)]) -> 
     if kind == Kind::PreferenceLoss {
         checks.push(("derivatives against finite differences", Checker::pair_derivatives));
     }
-    if !matches!(kind, Kind::KlControl | Kind::Parallel) {
+    if !matches!(kind, Kind::KlControl | Kind::Parallel | Kind::Curriculum) {
         checks.push(("the same result when rows are reordered", Checker::order_invariance));
     }
     if kind == Kind::PolicyLoss {
@@ -41,7 +41,7 @@ pub fn check<'a>(descriptor: &'a Descriptor, params: &'a [(String, String)]) -> 
     if descriptor.needs(Needs::ONLY_ADVANTAGED) {
         checks.push(("no gradient without an advantage", Checker::zero_advantage));
     }
-    if kind == Kind::Parallel {
+    if matches!(kind, Kind::Parallel | Kind::Curriculum) {
         checks.push(("the same answer from every instance", Checker::determinism));
     }
     checks.push(("state survives save and load", Checker::save_and_load));
@@ -193,7 +193,7 @@ impl Checker<'_> {
             let answer = || drive(&mut self.start()?, &case.rows, round);
             ensure!(
                 answer()? == answer()?,
-                "on {}, two instances answer differently, so the ranks would disagree; make the plugin deterministic",
+                "on {}, two instances answer differently, so a run would not be reproducible; make the plugin deterministic",
                 case.name
             );
         }

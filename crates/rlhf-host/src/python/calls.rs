@@ -2,7 +2,7 @@
 //! as it does for a native plugin.
 
 use anyhow::Result;
-use rlhf_core::{AdvantageBatch, LossBatch, Needs, Report, Response, abi};
+use rlhf_core::{AdvantageBatch, Group, LossBatch, Needs, Report, Response, Selection, abi};
 use serde_json::{Value, json};
 
 use super::PythonPlugin;
@@ -38,7 +38,11 @@ impl PythonPlugin {
     pub fn estimate(&mut self, batch: &AdvantageBatch, advantages: &mut [f32], returns: &mut [f32]) -> Result<()> {
         let (names, components): (Vec<&str>, Vec<&[f32]>) = batch.components.iter().copied().unzip();
         let needs = |need| self.needs.contains(need);
-        let request = PythonCall::new("estimate", json!({"component_names": names}))
+        let mut fields = json!({"component_names": names});
+        if needs(Needs::TURNS) {
+            fields["roles"] = batch.roles.into();
+        }
+        let request = PythonCall::new("estimate", fields)
             .with("offsets", batch.offsets)
             .with("rewards", batch.rewards)
             .with("mask", batch.mask)
@@ -47,6 +51,7 @@ impl PythonPlugin {
             .with_if(needs(Needs::BASELINES), "baselines", batch.baselines)
             .with_if(needs(Needs::OLD_LOG_PROBS), "old_log_probs", batch.old_log_probs)
             .with_if(needs(Needs::SUM_PI_SQUARED), "sum_pi_squared", batch.sum_pi_squared)
+            .with_if(needs(Needs::TURNS), "turn_ids", batch.turn_ids)
             .with_if(needs(Needs::COMPONENTS), "components", &components.concat());
         self.call_with_outputs(request, &mut [advantages, returns]).map(drop)
     }
@@ -96,6 +101,25 @@ impl PythonPlugin {
         self.call_with_outputs(request, &mut [losses, derivatives, rewards]).map(drop)
     }
 
+    pub fn select(&mut self, selection: &Selection, proposed: &[u64]) -> Result<Vec<u64>> {
+        let mut fields = selection_fields(selection);
+        fields["rows"] = proposed.into();
+        let (rows, _) = self.call(PythonCall::new("select", fields))?;
+        Ok(serde_json::from_value(rows)?)
+    }
+
+    pub fn record(&mut self, group: &Group) -> Result<()> {
+        let request = PythonCall::new("record", json!({"batch": group.batch, "row": group.row}))
+            .with("scores", group.scores)
+            .with_if(self.needs.contains(Needs::EPISODES), "episodes", group.episodes);
+        self.call(request).map(drop)
+    }
+
+    pub fn replay(&mut self, selection: &Selection) -> Result<Vec<u8>> {
+        let (_, episodes) = self.call(PythonCall::new("replay", selection_fields(selection)))?;
+        Ok(episodes)
+    }
+
     fn loss_call(&self, method: &'static str, batch: &LossBatch) -> PythonCall {
         PythonCall::new(method, json!({"total_tokens": batch.total_tokens, "total_sequences": batch.total_sequences}))
             .with("offsets", batch.offsets)
@@ -110,6 +134,11 @@ impl PythonPlugin {
             .with_if(self.needs.contains(Needs::ENTROPY), "entropy", batch.entropy)
             .with_if(self.needs.contains(Needs::TOKENS), "tokens", batch.tokens)
     }
+}
+
+fn selection_fields(selection: &Selection) -> Value {
+    let Selection { batch, seed, batch_size, row_count, .. } = selection;
+    json!({"batch": batch, "seed": seed, "batch_size": batch_size, "row_count": row_count})
 }
 
 fn response_call(method: &'static str, response: &Response) -> PythonCall {

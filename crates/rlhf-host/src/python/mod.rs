@@ -27,7 +27,7 @@ const PROGRAM: Program = program!("rlhf_kinds", "rlhf_core_algos", "rlhf_verl_al
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The names that a Python plugin can list in its `needs`.
-const NEEDS: [(&str, Needs); 13] = [
+const NEEDS: [(&str, Needs); 15] = [
     ("ground_truth", Needs::GROUND_TRUTH),
     ("groups", Needs::GROUPS),
     ("values", Needs::VALUES),
@@ -41,6 +41,8 @@ const NEEDS: [(&str, Needs); 13] = [
     ("tokens", Needs::TOKENS),
     ("scores", Needs::SCORES),
     ("only_advantaged", Needs::ONLY_ADVANTAGED),
+    ("turns", Needs::TURNS),
+    ("episodes", Needs::EPISODES),
 ];
 
 /// An instance of a Python plugin.

@@ -1,4 +1,4 @@
-"""PluginCaller the methods of each kind of Python plugin, and validates what they return."""
+"""Calls the methods of each kind of Python plugin, and validates what they return."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ METHODS = {
     "kl-control": "coefficient",
     "policy-loss": "loss",
     "preference-loss": "compare",
+    "curriculum": "select",
 }
 # The optional inputs, each with the entry of `needs` that requests it.
-NEEDED_FOR = {"ref_log_probs": "reference", "references": "reference"} | {
-    name: name for name in ["values", "baselines", "old_log_probs", "sum_pi_squared", "components", "entropy", "tokens"]
+NEEDED_FOR = {"ref_log_probs": "reference", "references": "reference", "turn_ids": "turns", "roles": "turns"} | {
+    name: name for name in ["values", "baselines", "old_log_probs", "sum_pi_squared", "components", "entropy", "tokens", "episodes"]
 }
 
 
@@ -47,6 +48,12 @@ class Batch(Inputs):
     def sequences(self) -> list[slice]:
         """Returns each sequence's slice of the [tokens] arrays."""
         ends = self.offsets.tolist()
+        return [slice(start, end) for start, end in zip(ends, ends[1:])]
+
+    def turns(self, sequence: slice) -> list[slice]:
+        """Returns the slice of each turn of one of the `sequences()`."""
+        starts = sequence.start + np.flatnonzero(np.diff(self.turn_ids[sequence], prepend=-1))
+        ends = [*starts.tolist(), sequence.stop]
         return [slice(start, end) for start, end in zip(ends, ends[1:])]
 
     def scores(self) -> Any:
@@ -214,6 +221,28 @@ class PluginCaller:
             checked_array(derivatives, shape, "derivatives"),
             checked_array(rewards, shape, "rewards"),
         )
+
+    def select(self, inputs: Batch) -> tuple[Any, ...]:
+        rows = vars(inputs).pop("rows")
+        chosen = self.plugin.select(Inputs(**vars(inputs)), rows) if hasattr(self.plugin, "select") else None
+        found = np.asarray(rows if chosen is None else chosen)
+        if found.ndim != 1 or found.dtype.kind not in "iu" or (found < 0).any():
+            raise InterfaceError(f"`select` must return a list of row numbers, not {chosen!r:.60}")
+        return (found.tolist(),)
+
+    def record(self, inputs: Batch) -> tuple[Any, ...]:
+        group = Inputs(**vars(inputs))
+        if "episodes" in vars(group):
+            group.episodes = group.episodes.tobytes()
+        if hasattr(self.plugin, "record"):
+            self.plugin.record(group)
+        return (None,)
+
+    def replay(self, inputs: Batch) -> tuple[Any, ...]:
+        groups = list(self.plugin.replay(Inputs(**vars(inputs))) or [])
+        if not all(isinstance(episodes, bytes) for episodes in groups):
+            raise InterfaceError("`replay` must return a list that holds the `episodes` of earlier groups")
+        return None, *groups
 
     def scalar_reply(self, value: Any, named: dict[str, Any] | None, what: str) -> dict[str, Any]:
         metrics = {str(name): checked_number(each, f"`{name}`") for name, each in (named or {}).items()}

@@ -50,7 +50,7 @@ def describe(plugin: Any) -> dict[str, Any]:
     if kind not in METHODS:
         raise InterfaceError(f"{plugin.__name__} is of the kind `{kind}`; in Python there are {', '.join(METHODS)}")
     needs = [needs] if isinstance(needs, str) else list(needs)
-    required_methods = [METHODS[kind]]
+    required_methods = ["replay" if "episodes" in needs else METHODS[kind]]
     if "mini_batch" in needs:
         required_methods.append("prepare")
     if hasattr(plugin, "save") or hasattr(plugin, "load"):

@@ -10,7 +10,7 @@ use super::element::Precision;
 use super::memory::{Scratch, for_rows, from_rows, read, write};
 use super::simd::{PARTIALS, exp, max, prefetch, sum, sum_partials};
 use crate::require;
-use crate::{SampleRequest, SampledToken, Sampling, TokenGradient, TokenStats};
+use crate::{SampleRequest, SampledToken, Sampling, TokenGradient, TokenMask, TokenStats};
 
 /// Softmax weights are summed in float32 within chunks of this length, and the chunks' sums are added in float64.
 const CHUNK: usize = 1024;
@@ -188,6 +188,31 @@ impl WithSimd for SoftmaxWeights<'_> {
         let [total, weighted, squares] = totals;
         (largest, WeightSums { total, weighted, squares })
     }
+}
+
+pub fn mask(logits: &Tensor, masks: &[Option<&TokenMask>]) -> Result<()> {
+    /// This is finite, because the entropy multiplies each logit by its probability.
+    const MASKED_LOGIT: f32 = -1e9;
+    let (rows, vocabulary) = logits.dims2()?;
+    require!(masks.len() == rows);
+    write(logits, |logits: &mut [f32]| {
+        for_rows(
+            here!(),
+            logits,
+            vocabulary,
+            #[inline(always)]
+            |row, logits| {
+                let Some(mask) = masks[row] else { return };
+                for (index, logits) in logits.chunks_mut(32).enumerate() {
+                    let word = mask.get(index).copied().unwrap_or(0);
+                    for (bit, logit) in logits.iter_mut().enumerate() {
+                        *logit = if word >> bit & 1 == 1 { *logit } else { MASKED_LOGIT };
+                    }
+                }
+            },
+        );
+        Ok(())
+    })
 }
 
 /// Returns the log-probability of each row's target, and the row's entropy. `logits` is float32 `[rows, vocabulary]`.

@@ -41,7 +41,7 @@ use crate::decode::composed;
 use crate::{
     Activation, AdamStep, AttentionOutput, DecodeBatch, DeltaGradients, DeltaInput, DeltaParameterGradients,
     Divergence, Gradient, Heads, Indices, Kernels, NormGradients, NormWeights, Op, PageTables, Qkv, Rope, Rotation,
-    Routes, Routing, SampleRequest, SampledToken, Scan, Segments, Stack, TokenGradient, TokenStats, Weight,
+    Routes, Routing, SampleRequest, SampledToken, Scan, Segments, Stack, TokenGradient, TokenMask, TokenStats, Weight,
 };
 
 /// The CPU kernels in float32.
@@ -269,6 +269,10 @@ impl<K: OnCpu> Kernels for K {
         let [qkv, interval, strength] =
             delta_backward::backward(d, input, scan, [gradients.log_rate, gradients.interval_bias])?;
         Ok(DeltaGradients { qkv, interval, strength })
+    }
+
+    fn mask_logits(&self, logits: &Tensor, masks: &[Option<&TokenMask>]) -> Result<()> {
+        logits::mask(logits, masks)
     }
 
     fn token_stats(&self, logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {

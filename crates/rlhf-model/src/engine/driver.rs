@@ -7,12 +7,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use rlhf_kernels::SampledToken;
+use rayon::prelude::*;
+use rlhf_kernels::{SampledToken, TokenMask};
 
 use crate::engine::Engine;
 use crate::engine::penalties::Penalties;
 use crate::engine::request::{
-    DecodingParams, EngineConfig, EngineEvent, EngineRequest, EngineStats, RequestId, Workload,
+    DecodingParams, EngineConfig, EngineEvent, EngineRequest, EngineStats, RequestId, ResponseId, Workload,
 };
 use crate::model::Model;
 use crate::pass::routes::SampledRoutes;
@@ -35,6 +36,9 @@ pub struct EngineReport {
 /// Tells whether a response that consists of these tokens has reached a stop string.
 pub type StopCondition<'a> = Box<dyn Fn(&[SampledToken]) -> Result<bool> + 'a>;
 
+/// Takes a constrained response's new token, and returns the mask for its next one.
+pub type NextMask = Box<dyn FnMut(u32) -> Result<TokenMask> + Send>;
+
 /// Why a response ended. If several reasons hold, the first in this list is reported.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum FinishReason {
@@ -48,6 +52,8 @@ pub struct ResponseUpdate {
     pub event: EngineEvent,
     /// The whole response, if this token is its last.
     pub finished: Option<FinishedResponse>,
+    /// Why no mask could be computed after this token. The response's whole request has then been cancelled.
+    pub failure: Option<String>,
 }
 
 pub struct FinishedResponse {
@@ -61,6 +67,8 @@ struct ActiveRequest<'a> {
     /// The tokens so far of each response. A finished response's entry is `None`.
     responses: Vec<Option<Vec<SampledToken>>>,
     unfinished: usize,
+    /// This has an entry for each response if the request is constrained, and is empty otherwise.
+    next_masks: Vec<Option<NextMask>>,
 }
 
 /// A running engine, with the responses that it is generating.
@@ -119,8 +127,8 @@ impl<'a> Driver<'a> {
         let id = self.engine.submit(request, decoding);
         let count = request.streams.len();
         if count > 0 {
-            self.requests
-                .insert(id, ActiveRequest { stop, responses: vec![Some(Vec::new()); count], unfinished: count });
+            let responses = vec![Some(Vec::new()); count];
+            self.requests.insert(id, ActiveRequest { stop, responses, unfinished: count, next_masks: Vec::new() });
         }
         id
     }
@@ -129,6 +137,15 @@ impl<'a> Driver<'a> {
     /// so they cannot be used with tensor parallelism.
     pub fn set_penalties(&mut self, id: RequestId, penalties: &Arc<Penalties>) {
         self.engine.set_penalties(id, penalties);
+    }
+
+    /// Constrains a request that was submitted since the last step. `next_masks` has an entry for each response.
+    pub fn constrain(&mut self, id: RequestId, first_mask: &TokenMask, next_masks: Vec<NextMask>) {
+        let Some(request) = self.requests.get_mut(&id) else { return };
+        for index in 0..next_masks.len() {
+            self.engine.set_mask((id, index), first_mask.clone());
+        }
+        request.next_masks = next_masks.into_iter().map(Some).collect();
     }
 
     /// Ends the unfinished responses of a request and frees their pages. They produce no further updates.
@@ -176,9 +193,39 @@ impl<'a> Driver<'a> {
                     self.requests.remove(&request_id);
                 }
             }
-            updates.push(ResponseUpdate { event, finished });
+            updates.push(ResponseUpdate { event, finished, failure: None });
         }
+        self.advance_masks(&mut updates);
         Ok(updates)
+    }
+
+    /// Computes, in parallel, the next mask of each constrained response that has a new token.
+    fn advance_masks(&mut self, updates: &mut [ResponseUpdate]) {
+        let mut constrained = Vec::new();
+        for update in updates.iter_mut().filter(|update| update.finished.is_none()) {
+            if let Some(next_mask) = self.next_mask_of(update.event.id).and_then(Option::take) {
+                constrained.push((update, next_mask));
+            }
+        }
+        let masks: Vec<Result<TokenMask>> =
+            constrained.par_iter_mut().map(|(update, next_mask)| next_mask(update.event.sampled.token)).collect();
+        for ((update, next_mask), mask) in constrained.into_iter().zip(masks) {
+            let id = update.event.id;
+            match mask {
+                Ok(mask) => self.engine.set_mask(id, mask),
+                Err(error) => {
+                    update.failure = Some(format!("{error:#}"));
+                    self.cancel(id.0);
+                }
+            }
+            if let Some(slot) = self.next_mask_of(id) {
+                *slot = Some(next_mask);
+            }
+        }
+    }
+
+    fn next_mask_of(&mut self, (request, index): ResponseId) -> Option<&mut Option<NextMask>> {
+        self.requests.get_mut(&request)?.next_masks.get_mut(index)
     }
 }
 

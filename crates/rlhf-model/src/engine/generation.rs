@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use rand::Rng;
 use rand_chacha::ChaCha8Rng;
-use rlhf_kernels::{PAGE_SIZE, SampleRequest, slot};
+use rlhf_kernels::{PAGE_SIZE, SampleRequest, TokenMask, slot};
 
 use crate::engine::cache::{KvCache, UnwrittenPages};
 use crate::engine::penalties::Penalties;
@@ -23,6 +23,8 @@ pub struct Generation {
     pub prompt_hash: PrefixHash,
     pub decoding: DecodingParams,
     pub penalties: Option<Arc<Penalties>>,
+    /// The tokens that the next one is sampled from, if the response is constrained.
+    pub mask: Option<TokenMask>,
     /// The response's random stream, which [`uniform`](Self::uniform) reads.
     pub rng: ChaCha8Rng,
     /// The number of prompt tokens that were found in the prefix cache.
@@ -84,6 +86,11 @@ impl Prefill {
 }
 
 impl Generation {
+    /// Whether the response's logits are changed before its next token is sampled, which a decode step cannot do.
+    pub fn changes_logits(&self) -> bool {
+        self.penalties.is_some() || self.mask.is_some()
+    }
+
     /// The random number that samples the response's token `index`. A rejected draft may have used it before.
     pub fn uniform(&mut self, index: usize) -> f64 {
         // Each number takes two of the stream's 32-bit words. Seeking recomputes a block, so it is avoided.

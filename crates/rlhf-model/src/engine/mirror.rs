@@ -4,6 +4,7 @@
 //! accepts them. It broadcasts every command that its engine receives, and the other ranks repeat those commands.
 
 use anyhow::Result;
+use rlhf_kernels::TokenMask;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Engine;
@@ -15,6 +16,7 @@ use crate::random::StreamKey;
 pub(super) enum Command {
     Submit { prompt: Vec<u32>, streams: Vec<StreamKey>, decoding: DecodingParams },
     Cancel(ResponseId),
+    SetMask(ResponseId, TokenMask),
     Step,
     ServeOtherRanks,
     Finish,
@@ -38,6 +40,7 @@ impl Engine {
                         self.submit(&EngineRequest { prompt: &prompt, streams }, decoding);
                     }
                     Command::Cancel(id) => self.cancel(id),
+                    Command::SetMask(id, mask) => self.set_mask(id, mask),
                     Command::Step => {
                         self.step(model)?;
                     }

@@ -8,6 +8,7 @@ pub mod driver;
 pub mod echo;
 pub mod generate;
 mod generation;
+mod logits;
 mod mirror;
 pub mod penalties;
 pub mod request;
@@ -18,18 +19,17 @@ mod speculation;
 mod states;
 mod window;
 
-use std::sync::{Arc, PoisonError};
+use std::sync::PoisonError;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
-use rlhf_kernels::{CacheKind, DecodeOutput, PAGE_SIZE, PendingTokens, SampleRequest, SampledToken, TopRequest};
+use rlhf_kernels::{CacheKind, DecodeOutput, PAGE_SIZE, PendingTokens, SampleRequest, SampledToken};
 
 use crate::arch::builder::{Head, Training};
 use crate::engine::cache::KvCache;
-use crate::engine::generation::Prefill;
+use crate::engine::generation::{Generation, Prefill};
 use crate::engine::mirror::Command;
-use crate::engine::penalties::Penalties;
 use crate::engine::request::{
     Alternatives, DecodingParams, EngineConfig, EngineEvent, EngineRequest, EngineStats, RequestId, ResponseId,
     Workload,
@@ -189,12 +189,6 @@ impl Engine {
         Ok(self.scheduler.stats)
     }
 
-    fn set_penalties(&mut self, request: RequestId, penalties: &Arc<Penalties>) {
-        for (_, response) in self.scheduler.waiting.range_mut((request, 0)..(request + 1, 0)) {
-            response.penalties = Some(penalties.clone());
-        }
-    }
-
     /// Starts to record which experts are chosen, if the model has any.
     fn record_routes(&mut self, model: &Model) {
         if model.config.routers > 0 {
@@ -221,7 +215,7 @@ impl Engine {
 
     /// Fills the KV cache for the admitted responses, and samples the first token of those that have none yet.
     fn prefill(&mut self, model: &Model, prefill: Prefill) -> Result<StepOutput> {
-        let Prefill { inputs, access, new_ids: ids, draws, .. } = prefill;
+        let Prefill { inputs, access, new_ids: ids, mut draws, .. } = prefill;
         let sequences = Vec::from_iter(inputs.iter().map(|input| Sequence::last_position(input.tokens())));
         let pack = PackedBatch::new(&sequences, self.scheduler.config.limits.share_prefixes)?;
         let recorder = self.routes.as_mut().map(|routes| RouteRecorder::new(routes, pack.prefix_hashes(&sequences)));
@@ -231,7 +225,16 @@ impl Engine {
         if draws.is_empty() {
             return Ok(StepOutput::default());
         }
-        let logits = model.apply_head(&features)?;
+        let mut logits = model.apply_head(&features)?;
+        if self.has_masks(&ids) {
+            // Requests with one prompt share a row of logits, but may have different masks.
+            let rows = draws.iter().map(|draw| logits.narrow(0, draw.row, 1)).collect::<Result<Vec<_>, _>>()?;
+            logits = Tensor::cat(&rows, 0)?.force_contiguous()?;
+            for (row, draw) in draws.iter_mut().enumerate() {
+                draw.row = row;
+            }
+            self.apply_masks(model, &logits, &ids)?;
+        }
         let alternatives = self.alternatives(model, &logits, &ids, draws.iter().map(|draw| draw.row))?;
         let mut tokens = model.kernels().sample(&logits, &draws)?;
         self.apply_penalties(&logits, &ids, &draws, &mut tokens)?;
@@ -241,18 +244,18 @@ impl Engine {
     /// Launches a decode step. Returns its tokens, or the previous step's if tokens are read one step late.
     fn decode(&mut self, model: &Model) -> Result<StepOutput> {
         self.decoding_since = Some(Instant::now());
-        // The host samples the tokens of responses with penalties, so no step is launched before the last one is read.
-        let has_penalties = self.scheduler.running.values().any(|response| response.penalties.is_some());
+        // Penalties and masks depend on the last token, so with them no step is launched before the last one is read.
+        let changes_logits = self.scheduler.running.values().any(Generation::changes_logits);
         // Drafts continue from the last token, so they too need the host to have read every step.
-        let drafts = if has_penalties { Drafts::new() } else { self.scheduler.draft() };
-        let is_synchronous = has_penalties || !drafts.is_empty();
+        let drafts = if changes_logits { Drafts::new() } else { self.scheduler.draft() };
+        let is_synchronous = changes_logits || !drafts.is_empty();
         let ScheduledDecode { ids, rows, drafts } = match &self.in_flight {
             Some(_) if is_synchronous => ScheduledDecode::default(),
             Some(in_flight) => self.scheduler.schedule_decode(&in_flight.ids, &drafts)?,
             None => self.scheduler.schedule_decode(&[], &drafts)?,
         };
         let mut host_draws = Vec::new();
-        if has_penalties {
+        if changes_logits {
             for (index, row) in rows.iter().enumerate() {
                 host_draws.push(SampleRequest { row: index, uniform: row.uniform, sampling: row.sampling });
             }
@@ -261,7 +264,9 @@ impl Engine {
         let mut launched = None;
         if !rows.is_empty() {
             let tokens = self.runner.launch(model, &self.scheduler.cache, rows)?;
-            let alternatives = self.alternatives(model, &self.runner.logits(ids.len())?, &ids, 0..)?;
+            let logits = self.runner.logits(ids.len())?;
+            self.apply_masks(model, &logits, &ids)?;
+            let alternatives = self.alternatives(model, &logits, &ids, 0..)?;
             launched = Some(LaunchedStep { ids, drafts, alternatives, tokens });
         }
         let reads_late = !is_synchronous && (self.scheduler.config.graphs || model.kernels().gpu().is_some());
@@ -271,17 +276,20 @@ impl Engine {
             self.in_flight.take().or(launched)
         };
         match to_read {
-            Some(step) => self.read_tokens(step, &host_draws),
+            Some(step) => self.read_tokens(model, step, &host_draws),
             None => Ok(StepOutput::default()),
         }
     }
 
-    /// Waits for a decode step. `host_draws` has an entry for each row if any response has penalties, or else is empty.
-    fn read_tokens(&mut self, step: LaunchedStep, host_draws: &[SampleRequest]) -> Result<StepOutput> {
+    /// Waits for a decode step. `host_draws` has an entry for each row if any response's logits are changed, or
+    /// else is empty.
+    fn read_tokens(&mut self, model: &Model, step: LaunchedStep, host_draws: &[SampleRequest]) -> Result<StepOutput> {
         let LaunchedStep { ids, drafts, alternatives, tokens } = step;
         let DecodeOutput { mut tokens, routes: step_routes, time } = tokens.wait()?;
         if !host_draws.is_empty() {
-            self.apply_penalties(&self.runner.logits(ids.len())?, &ids, host_draws, &mut tokens)?;
+            let logits = self.runner.logits(ids.len())?;
+            self.resample_masked(model, &logits, &ids, host_draws, &mut tokens)?;
+            self.apply_penalties(&logits, &ids, host_draws, &mut tokens)?;
         }
         self.scheduler.stats.busy += time;
         let accepted = accepted_rows(&drafts, tokens.iter().map(|sampled| sampled.token));
@@ -305,50 +313,6 @@ impl Engine {
             output.alternatives.push(alternatives);
         }
         Ok(output)
-    }
-
-    /// Replaces the tokens of the responses that have penalties, by sampling them again on the host.
-    fn apply_penalties(
-        &self,
-        logits: &Tensor,
-        ids: &[ResponseId],
-        draws: &[SampleRequest],
-        tokens: &mut [SampledToken],
-    ) -> Result<()> {
-        for ((id, &draw), token) in ids.iter().zip(draws).zip(tokens) {
-            if let Some(response) = self.scheduler.running.get(id)
-                && let Some(penalties) = &response.penalties
-            {
-                *token = penalties.sample(logits, draw, &response.prompt, &response.tokens)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// The most likely tokens for each response, from its row of `logits`. The host waits for a GPU only if some
-    /// response asks for them.
-    fn alternatives(
-        &self,
-        model: &Model,
-        logits: &Tensor,
-        ids: &[ResponseId],
-        rows: impl Iterator<Item = usize>,
-    ) -> Result<Vec<Alternatives>> {
-        let mut requests = Vec::new();
-        let mut requesters = Vec::new();
-        for (index, (id, row)) in ids.iter().zip(rows).enumerate() {
-            let Some(response) = self.scheduler.running.get(id) else { continue };
-            let DecodingParams { alternatives: count, sampling, .. } = response.decoding;
-            if count > 0 {
-                requests.push(TopRequest { row, temperature: sampling.stats_temperature(), count });
-                requesters.push(index);
-            }
-        }
-        let mut alternatives = vec![Alternatives::new(); ids.len()];
-        for (index, top) in requesters.into_iter().zip(model.kernels().top_tokens(logits, &requests)?) {
-            alternatives[index] = top;
-        }
-        Ok(alternatives)
     }
 }
 

@@ -81,6 +81,7 @@ impl Scheduler {
                 prompt_hash: prefix_hash,
                 decoding,
                 penalties: None,
+                mask: None,
                 rng: stream(key),
                 cached_tokens: 0,
                 allocation: Allocation::default(),

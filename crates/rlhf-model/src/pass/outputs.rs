@@ -73,6 +73,15 @@ impl Model {
         (0..count).map(move |index| outputs * index / count..outputs * (index + 1) / count)
     }
 
+    /// Returns the logits of these local `outputs`, from their features, with any masks applied.
+    fn policy_logits(&self, features: &Tensor, slice: &PackSlice, outputs: &Range<usize>) -> Result<Tensor> {
+        let logits = self.apply_head(features)?;
+        if let Some(masks) = slice.token_masks.get(outputs.clone()) {
+            self.kernels().mask_logits(&logits, &Vec::from_iter(masks.iter().map(Option::as_ref)))?;
+        }
+        Ok(logits)
+    }
+
     /// Returns the token stats of every local output, and the logits of the first `keep` chunks.
     fn chunked_token_stats(
         &self,
@@ -84,7 +93,7 @@ impl Model {
         let mut stats = Vec::new();
         let mut kept = Vec::new();
         for rows in self.logit_chunks(slice.targets.len()) {
-            let logits = self.apply_head(&features.narrow(0, rows.start, rows.len())?)?;
+            let logits = self.policy_logits(&features.narrow(0, rows.start, rows.len())?, slice, &rows)?;
             stats.extend(self.kernels().token_stats(&logits, &slice.targets[rows], temperature)?);
             if kept.len() < keep {
                 kept.push(logits);
@@ -130,7 +139,7 @@ impl PolicyPass<'_> {
             let features = tape.features.narrow(0, rows.start, rows.len())?;
             let logits = match kept.next() {
                 Some(logits) => logits,
-                None => model.flops.recomputing(|| model.apply_head(&features))?,
+                None => model.flops.recomputing(|| model.policy_logits(&features, &tape.pass.slice, &rows))?,
             };
             let gradients = Vec::from_iter(rows.map(token_gradient));
             let d_logits = model.kernels().token_stats_backward(logits, &gradients, temperature)?;

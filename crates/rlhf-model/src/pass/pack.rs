@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use rlhf_kernels::{PAGE_SIZE, Predecessor, Segment};
+use rlhf_kernels::{PAGE_SIZE, Predecessor, Segment, TokenMask};
 
 use crate::pass::routes::{RouteReplay, RouteTable};
 use crate::prefix::{PrefixHash, PrefixKey};
@@ -56,6 +56,8 @@ pub struct PackedBatch {
     pub(crate) targets: Vec<u32>,
     /// The index of the sequence that each output belongs to, `[outputs]`.
     pub(crate) sequences: Vec<u32>,
+    /// The tokens that each output was sampled from, `[outputs]`. It is empty if none was constrained.
+    pub(crate) token_masks: Vec<Option<TokenMask>>,
     /// The sampler's routes, if MoE layers are to reuse them.
     pub(crate) replay: Option<RouteReplay>,
     /// For each sequence, the rows that hold its input.
@@ -114,6 +116,12 @@ impl PackedBatch {
         }
     }
 
+    /// Restricts each output's distribution to its mask, as constrained decoding did.
+    pub fn constrain(&mut self, token_masks: Vec<Option<TokenMask>>) {
+        assert_eq!(token_masks.len(), self.targets.len());
+        self.token_masks = token_masks;
+    }
+
     /// For each row, the hash of the prefix that ends there. `sequences` must be the ones that were packed.
     pub(crate) fn prefix_hashes(&self, sequences: &[Sequence]) -> Vec<PrefixHash> {
         let mut hashes = vec![PrefixHash::EMPTY; self.tokens.len()];
@@ -125,8 +133,9 @@ impl PackedBatch {
         hashes
     }
 
-    /// Keeps only the outputs for which `mask` is true. At least one must remain.
+    /// Keeps only the outputs for which `mask` is true. At least one must remain, and none may be constrained.
     pub fn keep_outputs(&mut self, mask: &[bool]) {
+        assert!(self.token_masks.is_empty());
         for column in [&mut self.predictors, &mut self.targets, &mut self.sequences] {
             let mut mask = mask.iter();
             column.retain(|_| mask.next() == Some(&true));

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use rlhf_dist::ProcessGroup;
-use rlhf_kernels::{Heads, Indices, Segment};
+use rlhf_kernels::{Heads, Indices, Segment, TokenMask};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -27,6 +27,8 @@ pub(crate) struct PackSlice {
     pub predictors: Indices,
     /// The response token of each local output, `[local outputs]`.
     pub targets: Vec<u32>,
+    /// The mask of each local output. It is empty if no output is constrained.
+    pub token_masks: Vec<Option<TokenMask>>,
     /// The index of each local output among the outputs of the packed batch. The dummy is not listed.
     output_indices: Vec<usize>,
     /// The outputs that count towards the routers' load balancing.
@@ -61,6 +63,7 @@ impl PackSlice {
         }
         Self {
             group,
+            token_masks: output_indices.iter().filter_map(|&output| pack.token_masks.get(output).cloned()).collect(),
             balanced_outputs: ResponseRows { sequences, rows: predictors.clone() },
             tokens: local_rows_of(&pack.tokens),
             positions: local_rows_of(&pack.positions),

@@ -2,6 +2,7 @@
 //! them.
 
 mod check;
+mod generated;
 mod stats;
 
 use std::ops::Range;
@@ -14,8 +15,10 @@ use rlhf_data::{ColumnOptions, DataFile, Example, RandomStream, Row, RowStore, S
 use rlhf_model::stream;
 use rlhf_settings::Objective;
 
+use self::generated::GeneratedRows;
 use self::stats::DatasetStats;
 use crate::prepare::{PreparedRow, Preprocessor};
+use crate::row_generator::RowGenerator;
 
 /// How many rows `rlhf eval`, `rlhf rollout` and validation process at a time.
 const CHUNK_ROWS: usize = 1024;
@@ -31,7 +34,11 @@ pub enum DataPurpose {
 }
 
 pub struct Dataset {
+    /// The files or the generator, for messages.
+    pub(crate) name: String,
+    /// If the rows have no end, this holds only the first of them, which were checked at the start.
     store: RowStore,
+    endless_rows: Option<GeneratedRows>,
     preprocessor: Preprocessor,
     /// Whether the responses come from the rows, and are not sampled.
     pub is_offline: bool,
@@ -39,9 +46,14 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    /// Reads and checks the files for `purpose`. `seed` picks the subset for `data.train_max_samples` or
-    /// `val_max_samples`.
-    pub fn read(mut preprocessor: Preprocessor, purpose: DataPurpose, seed: u64) -> Result<Self> {
+    /// Reads and checks the rows for `purpose`, from `generator` or else from the files. `seed` picks the subset for
+    /// `data.train_max_samples` or `val_max_samples`.
+    pub fn read(
+        mut preprocessor: Preprocessor,
+        generator: Option<RowGenerator>,
+        purpose: DataPurpose,
+        seed: u64,
+    ) -> Result<Self> {
         let data = &preprocessor.data;
         let is_validation = purpose == DataPurpose::Validation;
         let files = if is_validation { &data.val_files } else { &data.train_files };
@@ -55,8 +67,15 @@ impl Dataset {
             takes_demonstrations: preprocessor.objective == Objective::Distill,
             ..data.columns(preprocessor.objective.shape())
         };
-        let store = RowStore::read(files, split, &columns)?;
-        let name = files.join(", ");
+        let name = generator.as_ref().map_or(files.join(", "), |generator| generator.name.clone());
+        let (store, endless_rows) = match generator {
+            Some(generator) => GeneratedRows::new(generator, split, columns).into_store(max_samples)?,
+            None => (RowStore::read(files, split, &columns)?, None),
+        };
+        ensure!(
+            endless_rows.is_none() || purpose == DataPurpose::Training,
+            "the rows of {name} have no end; set data.train_max_samples"
+        );
         ensure!(u32::try_from(store.count()).is_ok(), "{name} has more than {} rows; use a part of it", u32::MAX);
         let selected = select_rows(store.count(), max_samples, data.shuffle.then_some(seed));
 
@@ -67,8 +86,8 @@ impl Dataset {
             preprocessor.task_tools = None;
         }
         let mut stats = check::check_rows(&store, &selected, &preprocessor, is_offline)?;
-        if preprocessor.task_tools.is_some() {
-            // An agent or an environment builds its own prompts, which can be as long as the limit.
+        if preprocessor.task_tools.is_some() || endless_rows.is_some() {
+            // An agent, an environment or a generator makes prompts that can be as long as the limit.
             let max_response_length = preprocessor.data.max_response_length;
             stats.longest_prompt = preprocessor.prompt_limit(max_response_length)?;
             stats.longest_sequence = stats.longest_prompt + max_response_length;
@@ -79,7 +98,12 @@ impl Dataset {
             "{name}: no rows are left of {}; raise data.max_prompt_length, or see why above",
             selected.len()
         );
-        Ok(Self { store, preprocessor, is_offline, stats })
+        Ok(Self { name, store, endless_rows, preprocessor, is_offline, stats })
+    }
+
+    /// Whether [`examples`](Self::examples) takes any index. The other methods then see only the first rows.
+    pub fn is_endless(&self) -> bool {
+        self.endless_rows.is_some()
     }
 
     /// Returns the number of rows that were kept. The row indices of the other methods count only those.
@@ -162,7 +186,10 @@ impl Dataset {
 
     /// Tokenizes the rows at `indices`. Each gives one example, or two if it is a pair.
     pub fn examples(&self, indices: &[usize]) -> Result<Vec<Arc<Example>>> {
-        let rows: Vec<Row> = self.rows(indices.iter().copied()).collect::<Result<_>>()?;
+        let rows: Vec<Row> = match &self.endless_rows {
+            Some(generated) => generated.rows(indices)?,
+            None => self.rows(indices.iter().copied()).collect::<Result<_>>()?,
+        };
         let examples: Vec<Vec<Example>> =
             rows.into_par_iter().zip(indices).map(|(row, &index)| self.tokenize(index, row)).collect::<Result<_>>()?;
         Ok(examples.into_iter().flatten().map(Arc::new).collect())
@@ -173,6 +200,8 @@ impl Dataset {
         let origin = row.origin.clone();
         match self.preprocessor.prepare(index, row, self.is_offline).with_context(|| origin.to_string())? {
             PreparedRow::Kept { examples, .. } => Ok(examples),
+            // A row that is made on demand cannot be filtered out in advance, so its batch goes without it.
+            PreparedRow::Dropped(_) if self.is_endless() => Ok(Vec::new()),
             // The row passed the check, so its estimated length was too low.
             PreparedRow::Dropped(_) => bail!("{origin}: the prompt is too long"),
         }

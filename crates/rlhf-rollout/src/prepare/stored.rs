@@ -1,7 +1,7 @@
 //! Tokenizes the response of a stored trajectory.
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_data::{Row, StoredResponse};
+use rlhf_data::{Row, StoredResponse, TurnSpan};
 
 use super::Preprocessor;
 
@@ -45,13 +45,37 @@ impl Preprocessor {
         let is_overlong = tokens.len() > limit;
         let stopped_at_limit = tokens.len() == limit && !end_tokens.contains(&tokens[limit - 1]);
         let mut mask = mask.unwrap_or_else(|| vec![true; tokens.len()]);
+        let mut turns = std::mem::take(&mut row.turns);
+        self.check_turns(&turns, &tokens).context("in `policy_turns`")?;
+        turns.retain(|turn| turn.start < limit);
+        for turn in &mut turns {
+            turn.end = turn.end.min(limit);
+        }
         tokens.truncate(limit);
         mask.truncate(limit);
         if let Some(log_probs) = &mut log_probs {
             log_probs.truncate(limit);
         }
         let truncated = is_overlong || stopped_at_limit;
-        Ok((StoredResponse { tokens, mask, rollout_log_probs: log_probs, truncated }, is_overlong))
+        Ok((StoredResponse { tokens, mask, rollout_log_probs: log_probs, truncated, turns }, is_overlong))
+    }
+
+    /// Checks that the turns lie in order within the response, and that each obeys its grammar.
+    fn check_turns(&self, turns: &[TurnSpan], tokens: &[u32]) -> Result<()> {
+        let mut previous_end = 0;
+        for turn in turns {
+            let TurnSpan { start, end, .. } = *turn;
+            ensure!(
+                previous_end <= start && start < end && end <= tokens.len(),
+                "the turn from {start} to {end} is empty, out of order, or beyond the response's {} tokens",
+                tokens.len()
+            );
+            if let Some(grammar) = &turn.grammar {
+                self.tokenizer.grammar_masks(grammar, &tokens[turn.tokens()])?;
+            }
+            previous_end = end;
+        }
+        Ok(())
     }
 
     fn response_end_token(&self) -> Result<u32> {

@@ -1,11 +1,12 @@
 """Imports a task's code once, and then forks a worker whenever rlhf asks for one. The Rust side is `task/workers.rs`.
 
-A worker runs one episode at a time. Each request names a method of the task object, which is an `Agent`, `TrlTools` or
-`VerlTools`. The method may return an awaitable.
+A worker runs one episode at a time. Each request names a method of the task object, which is an `Agent`, `TrlTools`,
+`VerlTools` or a named environment. The method may return an awaitable. This first process also makes the rows of a
+generator or a named environment, for `row_generator.rs`.
 """
 
 import asyncio
-import inspect
+import importlib.util
 import json
 import os
 import random
@@ -14,8 +15,8 @@ import socket
 import sys
 from typing import Any, TextIO
 
+from rlhf_agent import Agent
 from rlhf_common import (
-    as_score,
     become_replying_process,
     end_with_rlhf,
     error_fields,
@@ -25,50 +26,74 @@ from rlhf_common import (
     take_streams,
     user_module_files,
 )
-from rlhf_trl import TrlTools, maybe_await, public_definitions
+from rlhf_openenv import OpenEnv
+from rlhf_reasoning_gym import ReasoningGym
+from rlhf_results import maybe_await
+from rlhf_trl import TrlTools
+from rlhf_verifiers import load_verifiers
 from rlhf_verl import VerlTools
 
+# For each kind of named environment, the module that it imports and the package that has that.
+ENVIRONMENT_PACKAGES = {
+    "reasoning-gym": ("reasoning_gym", "reasoning-gym"),
+    "verifiers": ("verifiers", "verifiers"),
+    "openenv": ("websockets", "websockets"),
+}
 
-class Agent:
-    """The user's agent: either a function `run`, or a class with such a method, which is created for each episode."""
 
-    def __init__(self, setup: "dict[str, Any]") -> None:
-        module = import_from(setup["agent"], "agent_module")
-        self.function: Any = getattr(module, "run", None)
-        self.agent_class: Any = None
-        if not callable(self.function):
-            classes = public_definitions(module, lambda value: inspect.isclass(value) and hasattr(value, "run"))
-            if len(classes) != 1:
-                raise TypeError("it needs a function `run(data, base_url, api_key)`, or one class with such a method")
-            (self.agent_class,) = classes.values()
+class RowGenerator:
+    """The file that `data.generator` names."""
+
+    def __init__(self, path: str) -> None:
+        self.function = getattr(import_from(path, "generator_module"), "row", None)
 
     def describe(self) -> "dict[str, Any]":
-        """Checks the agent's signature. An agent has no tools to describe."""
-        try:
-            if self.agent_class:
-                inspect.signature(self.agent_class.run).bind("self", "data", base_url="", api_key="")
-            else:
-                inspect.signature(self.function).bind("data", base_url="", api_key="")
-        except TypeError as error:
-            raise TypeError(f"{error}; it is called as run(data, base_url=…, api_key=…)") from None
+        if not callable(self.function):
+            raise TypeError("it needs a function `row(index, seed)`")
         return {}
 
-    def run(self, row: "dict[str, Any]", base_url: str, api_key: str) -> Any:
-        """An agent that is not async runs here, outside the event loop, so it may run its own."""
-        run = self.agent_class().run if self.agent_class else self.function
-        return self.await_score(run(row, base_url=base_url, api_key=api_key))
+    def row(self, index: int, seed: int, is_held_out: bool) -> Any:
+        return self.function(index, seed)  # type: ignore[misc]
 
-    async def await_score(self, result: Any) -> Any:
-        score = await maybe_await(result)
-        return None if score is None else as_score(score)
+
+def load_named_environment(setup: "dict[str, Any]") -> Any:
+    library, _, name = setup["environment_id"].partition(":")
+    if library not in ENVIRONMENT_PACKAGES or not name:
+        raise ValueError("environment.id must be reasoning-gym:NAME, verifiers:ID or openenv:URL")
+    module, package = ENVIRONMENT_PACKAGES[library]
+    if importlib.util.find_spec(module) is None:
+        raise ImportError(f"{sys.executable} has no {module}; run `pip install {package}`, or set rollout.python")
+    if library == "reasoning-gym":
+        return TrlTools(setup, ReasoningGym(name, setup))
+    return load_verifiers(name, setup) if library == "verifiers" else OpenEnv(name, setup)
 
 
 def load_task(setup: "dict[str, Any]") -> Any:
+    if "generator" in setup:
+        return RowGenerator(setup["generator"])
+    os.environ.update(setup["variables"])
+    if setup["environment_id"]:
+        return load_named_environment(setup)
     if setup["agent"]:
         return Agent(setup)
     if setup["verl_config"] or setup["verl_functions"]:
         return VerlTools(setup)
     return TrlTools(setup)
+
+
+def make_rows(task: Any, indices: "list[int]", seeds: "list[int]", is_held_out: bool) -> "list[Any]":
+    def to_plain(value: Any) -> Any:
+        """Converts NumPy's values, and keeps integers as integers."""
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    rows = []
+    for index, seed in zip(indices, seeds):
+        reseed(seed)
+        row = task.row(index, seed, is_held_out)
+        if not isinstance(row, dict):
+            raise TypeError(f"row {index} is {row!r:.60}, and not a dict")
+        rows.append(json.loads(json.dumps(row, default=to_plain, allow_nan=False)))
+    return rows
 
 
 def reseed(seed: int) -> None:
@@ -133,7 +158,15 @@ def main() -> None:
         send(replies, **error_fields(error))
         return
     # With SIGCHLD ignored, the system reaps the workers that exit.
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    # A generator has no workers, and may want the exit status of its own children.
+    if not isinstance(task, RowGenerator):
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in requests:
         request = json.loads(line)
-        send(replies, result=fork_worker(task, request["address"], request["group"], (requests, replies)))
+        if "rows" not in request:
+            send(replies, result=fork_worker(task, request["address"], request["group"], (requests, replies)))
+            continue
+        try:
+            send(replies, result=make_rows(task, **request["rows"]))
+        except BaseException as error:
+            send(replies, **error_fields(error))

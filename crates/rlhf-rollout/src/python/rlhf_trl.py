@@ -6,12 +6,10 @@ import inspect
 from types import ModuleType
 from typing import Any, Callable
 
-from rlhf_common import as_score, describe_error, import_from
+from rlhf_common import describe_error, import_from
+from rlhf_mcp import McpServerError, mcp_tools
+from rlhf_results import as_task_result, maybe_await
 from rlhf_schemas import schema_of
-
-
-async def maybe_await(value: Any) -> Any:
-    return await value if inspect.isawaitable(value) else value
 
 
 def public_definitions(module: ModuleType, is_wanted: Callable[[Any], bool]) -> "dict[str, Any]":
@@ -62,7 +60,9 @@ class TrlTools:
     Each then returns a coroutine, which awaits the functions that were async.
     """
 
-    def __init__(self, setup: "dict[str, Any]") -> None:
+    def __init__(self, setup: "dict[str, Any]", named_environment: Any = None) -> None:
+        """`named_environment` supplies the rows, and scores the model's last reply."""
+        self.named_environment = named_environment
         reward = setup["reward"]
         reward_path = reward["path"] if setup["environment"] else None
         # One file may be named by several settings, and is imported once.
@@ -71,6 +71,9 @@ class TrlTools:
 
         functions = tool_functions(modules[setup["tools"]]) if setup["tools"] else []
         self.functions = {function.__name__: function for function in functions if function.__name__ != reward["name"]}
+        self.mcp_tools = mcp_tools(setup["mcp"]) if setup["mcp"] is not None else {}
+        for name in self.mcp_tools.keys() & self.functions.keys():
+            raise ValueError(f"`{name}` is both a function and an MCP server's tool; rename the function")
         self.factories = environment_factories(modules[setup["environment"]]) if setup["environment"] else {}
 
         # A reward function that reads the environments has to run in the process that holds them.
@@ -83,7 +86,7 @@ class TrlTools:
         self.environments: "dict[str, Any]" = {}
         # These belong to the current episode.
         self.environment: Any = None
-        self.row: "dict[str, Any]" = {}
+        self.columns: "dict[str, Any]" = {}
         self.tools: "dict[str, Any]" = {}
 
     def describe(self) -> "dict[str, Any]":
@@ -97,14 +100,22 @@ class TrlTools:
                 "gives_scores": hasattr(environment_class, "get_reward") or runs_reward_function,
             }
         schemas = [schema_of(function) for function in self.functions.values()]
-        return {"tools": schemas, "environments": environments, "runs_reward_function": runs_reward_function}
+        schemas += [tool.schema for tool in self.mcp_tools.values()]
+        description = {"tools": schemas, "environments": environments, "runs_reward_function": runs_reward_function}
+        if self.named_environment:
+            environments[self.named_environment.name] = {"tools": [], "gives_scores": True}
+            description["rows"] = self.named_environment.row_counts()
+        return description
+
+    def row(self, index: int, seed: int, is_held_out: bool) -> Any:
+        return self.named_environment.row(index, seed, is_held_out)
 
     def reset(self, row: "dict[str, Any]", environment: "str | None", **_: Any) -> Any:
         """Starts an episode. The result is the environment's first observation, if it gives one."""
-        self.row = row
+        self.columns = row
         self.environment = None
-        self.tools = dict(self.functions)
-        if environment is None:
+        self.tools = {**self.functions, **self.mcp_tools}
+        if environment is None or self.named_environment:
             return None
         if environment not in self.environments:
             self.environments[environment] = self.factories[environment]()
@@ -149,6 +160,8 @@ class TrlTools:
         """Returns the `text` for the model and, if the tool failed, an `error` for the user."""
         try:
             result = await maybe_await(started)
+        except McpServerError:
+            raise
         except Exception as error:
             result = error
         if isinstance(result, Exception):
@@ -158,11 +171,13 @@ class TrlTools:
     def finish(self, prompt: "list[Any]", completion: "list[Any]") -> Any:
         """Ends the episode. Its score is the sum of the environment's `get_reward` and the reward function."""
         scores = {}
+        if self.named_environment:
+            scores["environment"] = self.named_environment.score(self.columns, completion[-1]["content"])
         if hasattr(self.environment, "get_reward"):
             scores["get_reward"] = self.environment.get_reward()
         if self.reward_function:
             # The reward function gets a batch of one.
-            arguments = {name: [value] for name, value in self.row.items() if name != "prompt"}
+            arguments = {name: [value] for name, value in self.columns.items() if name != "prompt"}
             arguments.update(prompts=[prompt], completions=[completion], environments=[self.environment])
             parameters = inspect.signature(self.reward_function).parameters
             if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
@@ -171,7 +186,10 @@ class TrlTools:
         return self.await_total(scores)
 
     async def await_total(self, started: "dict[str, Any]") -> "dict[str, Any]":
-        scores = {name: as_score(await maybe_await(score)) for name, score in started.items()}
+        scores = {name: as_task_result(await maybe_await(score)) for name, score in started.items()}
         if len(scores) > 1:
-            return {"score": {"score": sum(scores.values()), **scores}}
+            own = scores.pop("get_reward")
+            details = own if isinstance(own, dict) else {"score": own}
+            scores = {"get_reward": details.get("score", 0), **scores}
+            return {"score": {**details, "score": sum(scores.values()), **scores}}
         return {"score": next(iter(scores.values()), None)}

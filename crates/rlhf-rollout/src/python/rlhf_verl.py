@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import importlib.util
+import json
 import os
 import sys
 import uuid
@@ -11,6 +12,7 @@ from typing import Any
 
 import rlhf_verl_stand_in
 from rlhf_common import describe_error, import_from
+from rlhf_mcp import McpServerError, McpTool, mcp_tools
 
 
 def tool_class(entry: "dict[str, Any]") -> Any:
@@ -19,13 +21,36 @@ def tool_class(entry: "dict[str, Any]") -> Any:
     return getattr(importlib.import_module(module), name)
 
 
+def is_mcp(entry: "dict[str, Any]") -> bool:
+    return bool((entry.get("config") or {}).get("type") == "mcp")
+
+
+def selected_mcp_tools(entry: "dict[str, Any]", config_path: str) -> "list[McpTool]":
+    """Returns the tools of an MCP entry. Their results are passed on as the server's text."""
+    if not entry["class_name"].startswith("verl.tools.mcp"):
+        raise ValueError(f"{entry['class_name']} is a class of your own for MCP; name verl's MCPBaseTool instead")
+    path = entry["mcp"]["mcp_servers_config_path"]
+    # verl resolves the path from the working directory.
+    if not os.path.exists(path):
+        path = os.path.join(os.path.dirname(config_path), path)
+    with open(path, "rb") as file:
+        tools = mcp_tools(json.load(file))
+    names = entry["mcp"].get("tool_selected_list") or list(tools)
+    for name in set(names) - set(tools):
+        raise ValueError(f"no MCP server in {path} has the tool `{name}`; they have {', '.join(tools)}")
+    return [tools[name] for name in names]
+
+
 class VerlTools:
     def __init__(self, setup: "dict[str, Any]") -> None:
         if importlib.util.find_spec("verl") is None:
             rlhf_verl_stand_in.install()
         self.schemas_module = importlib.import_module("verl.tools.schemas")
         self.function_tool_module = importlib.import_module("verl.tools.function_tool")
-        self.config_entries = setup["verl_tools"] or []
+        entries = setup["verl_tools"] or []
+        self.config_entries = [entry for entry in entries if not is_mcp(entry)]
+        mcp_entries = filter(is_mcp, entries)
+        self.mcp_tools = [tool for entry in mcp_entries for tool in selected_mcp_tools(entry, setup["verl_config"])]
         if setup["verl_config"]:
             sys.path.append(os.path.dirname(setup["verl_config"]))
         if setup["verl_functions"]:
@@ -37,7 +62,7 @@ class VerlTools:
     def create_tool(self, entry: "dict[str, Any]") -> Any:
         config = entry.get("config") or {}
         if config.get("type", "native") != "native":
-            raise ValueError(f"{entry['class_name']} has the type {config['type']}; only `native` is supported")
+            raise ValueError(f"{entry['class_name']} has the type {config['type']}; it must be `native` or `mcp`")
         schema = entry.get("tool_schema")
         if schema:
             schema = self.schemas_module.OpenAIFunctionToolSchema.model_validate(schema)
@@ -47,6 +72,7 @@ class VerlTools:
         registry = self.function_tool_module.FUNCTION_TOOL_REGISTRY
         tools = [self.create_tool(entry) for entry in self.config_entries]
         tools += [registry[name] for name in sorted(registry)]
+        tools += self.mcp_tools
         by_name = {tool.name: tool for tool in tools}
         if len(by_name) < len(tools):
             raise ValueError("two tools have the same name; rename one")
@@ -54,8 +80,9 @@ class VerlTools:
 
     def describe(self) -> "dict[str, Any]":
         """Returns the fields of Rust's `TaskDescription`."""
-        tools = self.create_tools().values()
+        tools = [tool for tool in self.create_tools().values() if not isinstance(tool, McpTool)]
         schemas = [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in tools]
+        schemas += [tool.schema for tool in self.mcp_tools]
         modules = [sys.modules[tool_class(entry).__module__] for entry in self.config_entries]
         return {"tools": schemas, "files": [module.__file__ for module in modules]}
 
@@ -95,6 +122,8 @@ class VerlTools:
         tool = self.tools[name]
         instance_id = None
         try:
+            if isinstance(tool, McpTool):
+                return {"text": await tool(**arguments)}, 0.0
             if isinstance(tool, self.function_tool_module.FunctionTool):
                 returned = await tool.call(arguments)
                 response, reward, _ = self.function_tool_module.normalize_function_tool_return(returned)
@@ -102,6 +131,8 @@ class VerlTools:
                 tool_kwargs = self.agent_data.tools_kwargs.get(name) or {}
                 instance_id, _ = await tool.create(create_kwargs=tool_kwargs.get("create_kwargs") or {})
                 response, reward, _ = await tool.execute(instance_id, arguments, agent_data=self.agent_data)
+        except McpServerError:
+            raise
         except Exception as error:
             text = f"Error executing tool '{name}': {error}"
             return {"text": text, "error": f"`{name}`: {describe_error(error)}"}, 0.0

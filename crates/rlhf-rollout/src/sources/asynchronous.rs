@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_data::Batch;
+use rlhf_host::Instance;
 use rlhf_model::{Cluster, Model};
 use rlhf_rewards::Rewards;
 use rlhf_settings::Settings;
@@ -25,8 +26,8 @@ use super::{AsyncRollouts, Source};
 use crate::order::BatchOrder;
 
 const CHECKPOINT_FILE: &str = "ahead.cbor";
-/// Version 2 added the sampler's expert routes.
-const FORMAT_VERSION: u64 = 2;
+/// Version 2 added the sampler's expert routes, and version 3 the batches' rows and the policy's turns.
+const FORMAT_VERSION: u64 = 3;
 
 pub struct AsyncSource<'a> {
     online: OnlineSource<'a>,
@@ -49,6 +50,9 @@ struct QueuedBatch {
     /// The batch's position in the data order, counted from 0.
     #[serde(rename = "batch")]
     position: usize,
+    /// The rows that were selected. Older versions have none, because they always took those of the data order.
+    #[serde(default)]
+    rows: Option<Vec<usize>>,
     /// The number of training steps that the sampling weights had taken.
     #[serde(rename = "steps")]
     policy_steps: usize,
@@ -101,10 +105,10 @@ impl<'a> AsyncSource<'a> {
         let weights = Arc::new(policy.replica_weights()?);
         let feed = &mut self.online.feed;
         for position in first..=last {
-            let (_, rows) = feed.order.peek(position);
-            let examples = feed.data.examples(&rows)?;
+            let rows = feed.select_rows(position)?;
+            let examples = feed.examples(&rows)?;
             thread.submit(RolloutRequest::new(feed, examples, position + 1), weights.clone())?;
-            self.queue.push_back(QueuedBatch { position, policy_steps: self.step - 1, result: None });
+            self.queue.push_back(QueuedBatch { position, rows: Some(rows), policy_steps: self.step - 1, result: None });
         }
         Ok(())
     }
@@ -128,12 +132,11 @@ impl<'a> AsyncSource<'a> {
 
 impl Source for AsyncSource<'_> {
     fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut StepContext) -> Result<Batch> {
-        let position = self.online.feed.order.position;
+        let (epoch, position) = self.online.feed.advance(step)?;
         if self.step != step.number {
             self.step = step.number;
             self.queue.retain(|queued| queued.position >= position);
         }
-        let (epoch, request) = self.online.next_request(step)?;
         self.fill_queue(policy, position)?;
         self.wait_for(|queued| queued.position == position)?;
 
@@ -143,6 +146,9 @@ impl Source for AsyncSource<'_> {
             Err(message) => bail!(message),
         };
         let staleness = self.step - 1 - queued.policy_steps;
+        let feed = &mut self.online.feed;
+        let rows = queued.rows.clone().unwrap_or_else(|| feed.order.peek(position).1);
+        let request = RolloutRequest::new(feed, feed.examples(&rows)?, position + 1);
         let mut batch = self.online.score_rollout(&request, rollout, epoch, rewards, step)?;
         batch.metrics.set("training/staleness", staleness as f64);
         Ok(batch)
@@ -154,6 +160,10 @@ impl Source for AsyncSource<'_> {
 
     fn order(&mut self) -> &mut BatchOrder {
         self.online.order()
+    }
+
+    fn curriculum(&mut self) -> Option<&mut Instance> {
+        self.online.curriculum()
     }
 
     fn async_rollouts(&mut self) -> Option<&mut dyn AsyncRollouts> {

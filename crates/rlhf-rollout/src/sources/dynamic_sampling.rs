@@ -3,6 +3,7 @@
 
 use anyhow::{Result, bail};
 use rlhf_data::{Batch, Episode, dense_group_ids, has_signal, split_by_id};
+use rlhf_host::Instance;
 use rlhf_model::{Model, merge_routes};
 use rlhf_rewards::Rewards;
 use rlhf_settings::Settings;
@@ -24,10 +25,11 @@ struct FilteredGroups {
 
 impl Source for DynamicSampling<'_> {
     fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut StepContext) -> Result<Batch> {
-        let batch_size = self.settings.data.batch_size;
         let filter = &self.settings.algorithm.filter_groups;
         let mut batch = self.source.next(policy, rewards, step)?;
-        let episodes_per_row = batch.per_row;
+        // Each role has a group of its own, which counts here as a row.
+        let batch_size = self.settings.data.batch_size * batch.groups_per_row();
+        let episodes_per_row = batch.per_row.div_ceil(batch.groups_per_row());
         let row_count = |group: &Vec<Episode>| group.len().div_ceil(episodes_per_row);
 
         let first_groups = filter_groups(std::mem::take(&mut batch.episodes), &filter.metric)?;
@@ -72,6 +74,10 @@ impl Source for DynamicSampling<'_> {
 
     fn order(&mut self) -> &mut BatchOrder {
         self.source.order()
+    }
+
+    fn curriculum(&mut self) -> Option<&mut Instance> {
+        self.source.curriculum()
     }
 
     fn async_rollouts(&mut self) -> Option<&mut dyn AsyncRollouts> {

@@ -9,12 +9,14 @@ use rlhf_rewards::{Rewards, ScoringRound};
 use rlhf_settings::Settings;
 use rlhf_track::{Metrics, StepContext};
 
+use super::curriculum::Curriculum;
 use crate::dataset::Dataset;
 use crate::order::BatchOrder;
 
 pub struct DataFeed<'a> {
     pub data: Dataset,
     pub order: BatchOrder,
+    pub curriculum: Option<Curriculum>,
     pub settings: &'a Settings,
     pub tokenizer: &'a Tokenizer,
     /// Whether the objective uses rewards.
@@ -26,11 +28,38 @@ pub struct DataFeed<'a> {
 }
 
 impl DataFeed<'_> {
+    /// Moves on to the next batch, and returns its epoch and position.
+    pub(super) fn advance(&mut self, step: &mut StepContext) -> Result<(usize, usize)> {
+        step.enter("gen")?;
+        let position = self.order.position;
+        let (epoch, _) = self.order.next_batch().context("the data has run out")?;
+        Ok((epoch, position))
+    }
+
+    /// Chooses the rows of the batch at `position`. Every rank must call this.
+    pub(super) fn select_rows(&mut self, position: usize) -> Result<Vec<usize>> {
+        let (_, rows) = self.order.peek(position);
+        match &mut self.curriculum {
+            Some(curriculum) => curriculum.select(position + 1, &rows),
+            None => Ok(rows),
+        }
+    }
+
     /// Takes the next batch of rows, and returns its epoch and examples.
     pub(super) fn next_examples(&mut self, step: &mut StepContext) -> Result<(usize, Vec<Arc<Example>>)> {
-        step.enter("gen")?;
-        let (epoch, rows) = self.order.next_batch().context("the data has run out")?;
-        Ok((epoch, self.data.examples(&rows)?))
+        let (epoch, position) = self.advance(step)?;
+        let rows = self.select_rows(position)?;
+        Ok((epoch, self.examples(&rows)?))
+    }
+
+    pub(super) fn examples(&self, rows: &[usize]) -> Result<Vec<Arc<Example>>> {
+        let examples = self.data.examples(rows)?;
+        ensure!(
+            !examples.is_empty(),
+            "every row of a batch from {} is too long; raise data.max_prompt_length",
+            self.data.name
+        );
+        Ok(examples)
     }
 
     /// Scores and shapes a batch. If there are `greedy` episodes, their rewards become the baselines of their prompts.
@@ -87,10 +116,10 @@ impl DataFeed<'_> {
 
 /// Gives each episode the reward of its prompt's greedy episode as a baseline, and drops the episodes that have none.
 fn set_baselines(episodes: &mut Vec<Episode>, greedy: &[Episode]) {
-    let baselines: HashMap<usize, f32> =
-        greedy.iter().map(|episode| (episode.example.index, episode.score.shaped() as f32)).collect();
+    let baselines: HashMap<u64, f32> =
+        greedy.iter().map(|episode| (episode.group.1, episode.score.shaped() as f32)).collect();
     for episode in episodes.iter_mut() {
-        episode.score.baseline = baselines.get(&episode.example.index).copied();
+        episode.score.baseline = baselines.get(&episode.group.1).copied();
     }
     episodes.retain(|episode| episode.score.baseline.is_some());
 }

@@ -2,6 +2,7 @@
 //! sampling.
 
 mod asynchronous;
+mod curriculum;
 mod dynamic_sampling;
 mod feed;
 mod offline;
@@ -12,11 +13,13 @@ use std::path::Path;
 
 use anyhow::Result;
 use rlhf_data::Batch;
+use rlhf_host::Instance;
 use rlhf_model::Model;
 use rlhf_rewards::Rewards;
 use rlhf_track::StepContext;
 
 pub use self::asynchronous::AsyncSource;
+pub use self::curriculum::Curriculum;
 pub use self::dynamic_sampling::DynamicSampling;
 pub use self::feed::DataFeed;
 pub use self::offline::OfflineSource;
@@ -31,8 +34,13 @@ pub trait Source {
     /// Adds the source's metrics and warnings to a step that has trained on its batch.
     fn report(&mut self, step: &mut StepContext);
 
-    /// Returns the position in the data. Without asynchronous rollouts, this is the source's only state.
+    /// Returns the position in the data. Without asynchronous rollouts or a curriculum, this is the source's only state.
     fn order(&mut self) -> &mut BatchOrder;
+
+    /// Returns the curriculum plugin, if there is one.
+    fn curriculum(&mut self) -> Option<&mut Instance> {
+        None
+    }
 
     /// Returns the source's asynchronous rollouts, if it has any.
     fn async_rollouts(&mut self) -> Option<&mut dyn AsyncRollouts> {

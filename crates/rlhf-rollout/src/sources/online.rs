@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use rlhf_data::{Batch, Example, RandomStream};
+use rlhf_host::Instance;
 use rlhf_model::{Model, SampledRoutes, Sampling};
 use rlhf_rewards::{Rewards, too_many_failures};
 use rlhf_track::StepContext;
@@ -62,6 +63,7 @@ impl RolloutRequest {
     }
 
     pub fn sample(&self, sampler: &Sampler, policy: &Model) -> Result<Rollout> {
+        let sampler = sampler.at_step(self.batch_number);
         let key = |row, sample| RandomStream::Sampling.key(self.seed, self.batch_number, row, sample);
         // On the CPU and with the same weights, the trainer computes the same bits as the sampler, and so picks the
         // same experts without route replay.
@@ -78,15 +80,9 @@ impl RolloutRequest {
 }
 
 impl OnlineSource<'_> {
-    /// Takes the next batch of rows, and returns its epoch and prompts.
-    pub(super) fn next_request(&mut self, step: &mut StepContext) -> Result<(usize, RolloutRequest)> {
-        let (epoch, examples) = self.feed.next_examples(step)?;
-        Ok((epoch, RolloutRequest::new(&self.feed, examples, self.feed.order.position)))
-    }
-
     /// Turns the rollout for `request` into a scored batch.
     pub(super) fn score_rollout(
-        &self,
+        &mut self,
         request: &RolloutRequest,
         rollout: Rollout,
         epoch: usize,
@@ -100,14 +96,21 @@ impl OnlineSource<'_> {
             episode.group.0 = request.batch_number;
         }
         let routes = rollout.routes.into_table();
-        let batch = Batch { episodes, per_row: self.sampler.n, epoch, routes, ..Batch::default() };
-        self.feed.score(batch, greedy, rewards, step)
+        let mut batch = Batch { episodes, epoch, routes, ..Batch::default() };
+        batch.per_row = self.sampler.n * batch.groups_per_row();
+        let mut batch = self.feed.score(batch, greedy, rewards, step)?;
+        let DataFeed { curriculum, data, tokenizer, .. } = &mut self.feed;
+        if let Some(curriculum) = curriculum {
+            curriculum.record_and_replay(&mut batch, request.batch_number, data, tokenizer)?;
+        }
+        Ok(batch)
     }
 }
 
 impl Source for OnlineSource<'_> {
     fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut StepContext) -> Result<Batch> {
-        let (epoch, request) = self.next_request(step)?;
+        let (epoch, examples) = self.feed.next_examples(step)?;
+        let request = RolloutRequest::new(&self.feed, examples, self.feed.order.position);
         let rollout = request.sample(&self.sampler, policy)?;
         self.score_rollout(&request, rollout, epoch, rewards, step)
     }
@@ -118,5 +121,9 @@ impl Source for OnlineSource<'_> {
 
     fn order(&mut self) -> &mut BatchOrder {
         &mut self.feed.order
+    }
+
+    fn curriculum(&mut self) -> Option<&mut Instance> {
+        self.feed.curriculum.as_mut().map(|curriculum| &mut curriculum.plugin)
     }
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, Error, Result, bail};
 use regex::Regex;
 use rlhf_data::Conversation;
 use rlhf_process::python::set_child_environment;
-use rlhf_serve::server::Server;
+use rlhf_serve::server::{EpisodeSession, Server};
 use rlhf_track::console::one_line;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
@@ -19,7 +19,21 @@ use tokio::runtime::Runtime;
 
 use super::context::EpisodeContext;
 use super::process::{OutputReader, UnixProcessGroup};
+use super::reference::ReferenceModel;
+use super::result::read_result;
 use super::workers::{TaskWorker, UserCodeError};
+
+/// These turn off what agent frameworks would send to their vendors. A trace would hold the episode, and its API key.
+pub const NO_TELEMETRY: [(&str, &str); 8] = [
+    ("OPENAI_AGENTS_DISABLE_TRACING", "1"),
+    ("LANGSMITH_TRACING", "false"),
+    ("LANGCHAIN_TRACING_V2", "false"),
+    ("LITELLM_LOCAL_MODEL_COST_MAP", "True"),
+    ("CREWAI_DISABLE_TELEMETRY", "true"),
+    ("HF_HUB_DISABLE_TELEMETRY", "1"),
+    ("ANONYMIZED_TELEMETRY", "false"),
+    ("DO_NOT_TRACK", "1"),
+];
 
 pub struct Agent {
     /// The agent's shell command. It is `None` for an agent in Python, which runs in a worker.
@@ -28,6 +42,7 @@ pub struct Agent {
     hidden_variables: Vec<String>,
     server: Arc<Server>,
     base_url: String,
+    pub reference: ReferenceModel,
 }
 
 impl Agent {
@@ -36,12 +51,13 @@ impl Agent {
         command: Option<String>,
         hidden_variables: Vec<String>,
         model_name: &str,
+        reference: ReferenceModel,
         runtime: &Runtime,
     ) -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen for the agent's requests")?;
         let server = Server::new(model_name, 0, "");
         let address = server.listen(listener, runtime)?;
-        Ok(Self { command, hidden_variables, server, base_url: format!("http://{address}/v1") })
+        Ok(Self { command, hidden_variables, server, base_url: format!("http://{address}/v1"), reference })
     }
 
     pub async fn run_episode(
@@ -51,10 +67,18 @@ impl Agent {
         conversation: &mut Conversation,
     ) -> Result<()> {
         let api_key = format!("rlhf-{:032x}", rand::random::<u128>());
-        self.server.open_episode(&api_key, context.service.clone(), context.recording.clone());
+        let session =
+            EpisodeSession { recording: context.recording.clone(), reference: self.reference.service.clone() };
+        self.server.open_episode(&api_key, context.service.clone(), session);
         let result = match worker {
             Some(worker) => {
-                let arguments = json!({"row": context.row_json(), "base_url": self.base_url, "api_key": api_key});
+                let arguments = json!({
+                    "row": context.row_json(),
+                    "base_url": self.base_url,
+                    "api_key": api_key,
+                    "context": context.place,
+                    "variables": Value::from_iter(self.client_variables(&api_key)),
+                });
                 worker.call("run", arguments, Some(context.seed()), context.watchdog()).await
             }
             None => self.run_command(context, &api_key).await,
@@ -67,16 +91,26 @@ impl Agent {
             Err(error) if context.recording.limit_reached().is_some() && is_caused_by_rejection(&error) => Value::Null,
             Err(error) => return Err(error),
         };
-        if !score.is_null() {
-            conversation.score = Some(score);
-            conversation.is_score_whole = true;
-        }
+        conversation.score = read_result(score, &context.recording)?;
+        conversation.is_score_whole = conversation.score.is_some();
         Ok(())
+    }
+
+    /// Returns the environment variables from which client libraries take their server and key by default.
+    fn client_variables<'a>(&'a self, api_key: &'a str) -> [(&'static str, &'a str); 5] {
+        [
+            ("OPENAI_BASE_URL", &self.base_url),
+            // LiteLLM and LangChain read this name first.
+            ("OPENAI_API_BASE", &self.base_url),
+            ("OPENAI_API_KEY", api_key),
+            ("ANTHROPIC_BASE_URL", self.base_url.trim_end_matches("/v1")),
+            ("ANTHROPIC_API_KEY", api_key),
+        ]
     }
 
     /// Runs the shell command with the row on its standard input, and returns the score on its last line of output.
     async fn run_command(&self, context: &EpisodeContext, api_key: &str) -> Result<Value> {
-        let mut process = self.spawn_command(api_key)?;
+        let mut process = self.spawn_command(context, api_key)?;
         let child = &mut process.child;
         let (Some(stdin), Some(stdout), Some(stderr)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
@@ -113,14 +147,15 @@ impl Agent {
         }
     }
 
-    fn spawn_command(&self, api_key: &str) -> Result<AgentProcess> {
+    fn spawn_command(&self, context: &EpisodeContext, api_key: &str) -> Result<AgentProcess> {
         let mut group = UnixProcessGroup::new()?;
         let mut command = Command::new("/bin/sh");
         command.arg("-c").args(&self.command);
         for name in &self.hidden_variables {
             command.env_remove(name);
         }
-        command.env("OPENAI_BASE_URL", &self.base_url).env("OPENAI_API_KEY", api_key);
+        command.envs(NO_TELEMETRY).envs(self.client_variables(api_key));
+        command.env("RLHF_CONTEXT", json!(context.place).to_string());
         set_child_environment(&mut command);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(group.id());
         let child = command.spawn().context("cannot start it")?;

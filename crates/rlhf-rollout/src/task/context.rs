@@ -8,6 +8,7 @@ use rlhf_model::stream;
 use rlhf_serve::{CompletionService, Recording};
 use serde_json::Value;
 
+use super::EpisodePlace;
 use super::watchdog::EpisodeWatchdog;
 
 pub struct EpisodeContext {
@@ -15,6 +16,7 @@ pub struct EpisodeContext {
     pub recording: Arc<Recording>,
     /// `rollout.timeout`
     pub timeout: Duration,
+    pub place: EpisodePlace,
 }
 
 impl EpisodeContext {

@@ -4,8 +4,11 @@
 //! concurrently on an async runtime, while the calling thread runs the engine for whichever of them are waiting.
 
 mod agent;
+mod chat;
 mod context;
 mod process;
+mod reference;
+mod result;
 mod runner;
 mod start;
 mod template_check;
@@ -22,21 +25,28 @@ use rlhf_data::Example;
 use rlhf_model::{DriverConfig, EngineConfig, EngineReport, Model, StreamKey, Workload};
 use rlhf_serve::{CompletionService, EpisodeLimits, Recording, ServiceConfig};
 use rlhf_track::console::Bar;
+use serde::Serialize;
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
+pub use self::chat::ChatTools;
 use self::context::EpisodeContext;
+pub use self::reference::ModelLoader;
 pub(crate) use self::runner::FinishedEpisode;
 use self::runner::{EpisodeRunner, TaskKind};
+pub(crate) use self::start::import_user_code;
+use crate::row_generator::RowGenerator;
 use crate::tool_catalog::TaskTools;
 
 pub struct Task {
     runner: Arc<EpisodeRunner>,
-    service_config: ServiceConfig,
+    pub service_config: ServiceConfig,
     limits: EpisodeLimits,
     /// `rollout.timeout`
     timeout: Duration,
     max_concurrent_episodes: usize,
+    /// The rows of the environment that `environment.id` names.
+    pub rows: Option<RowGenerator>,
     /// The files that hold the user's code.
     pub files: Vec<PathBuf>,
     /// Start-up lines that describe the task, and say whether the chat template supports it.
@@ -48,6 +58,17 @@ pub(crate) struct EpisodeRequest {
     pub example: Arc<Example>,
     /// The key of the episode's random stream.
     pub key: StreamKey,
+    pub place: EpisodePlace,
+}
+
+/// Where an episode stands in the run. An agent gets this as its `context`.
+#[derive(Clone, Copy, Default, Serialize)]
+pub(crate) struct EpisodePlace {
+    /// The number of the training batch, or in validation the number of steps taken.
+    pub step: usize,
+    /// The index of the episode's row.
+    pub group: usize,
+    pub sample: usize,
 }
 
 impl Task {
@@ -66,6 +87,7 @@ impl Task {
                 let gives_scores = tool_loop.catalog.environments.values().any(|environment| environment.gives_scores);
                 gives_scores.then_some("environment")
             }
+            TaskKind::Agent(_) if self.rows.is_some() => Some("environment"),
             TaskKind::Agent(_) => Some("agent"),
         }
     }
@@ -106,12 +128,16 @@ impl Task {
             }
             for (index, request) in waiting.by_ref().take(self.max_concurrent_episodes - running.len()) {
                 let recording = Recording::new(request.example, request.key, self.limits);
-                let context = EpisodeContext { service: service.clone(), recording, timeout: self.timeout };
+                let context =
+                    EpisodeContext { service: service.clone(), recording, timeout: self.timeout, place: request.place };
                 let runner = self.runner.clone();
                 running.spawn_on(async move { anyhow::Ok((index, runner.run(context).await?)) }, self.runtime.handle());
             }
             bar.set(finished.len());
             check_cancelled()?;
+            if let TaskKind::Agent(agent) = &self.runner.kind {
+                agent.reference.check()?;
+            }
             Ok(finished.len() < count)
         };
         let report = queue.serve(model, &self.service_config.tokenizer, driver_config, schedule_episodes)?;

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rlhf_data::read_text;
+use rlhf_process::python::Interpreter;
 use rlhf_rewards::split_function_spec;
 use rlhf_serve::{EpisodeLimits, ServiceConfig, server};
 use rlhf_settings::Settings;
@@ -15,11 +16,14 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Task;
-use super::agent::Agent;
+use super::agent::{Agent, NO_TELEMETRY};
+use super::reference::{ModelLoader, ReferenceModel};
 use super::runner::{EpisodeRunner, TaskKind};
 use super::template_check::check_template;
 use super::tool_loop::ToolLoop;
 use super::workers::TaskWorkerPool;
+use crate::python::TASK_PROGRAM;
+use crate::row_generator::{RowCounts, RowGenerator};
 use crate::tool_catalog::{EnvironmentClass, ToolCatalog};
 
 /// The environment variables that hold rlhf's own credentials.
@@ -46,26 +50,40 @@ struct TaskDescription {
     files: Vec<PathBuf>,
     /// The user's own modules that were imported.
     modules: Vec<PathBuf>,
+    /// The numbers of rows of a named environment.
+    rows: Option<RowCounts>,
+    /// How many episodes the environment's server accepts concurrently.
+    max_episodes: Option<usize>,
 }
 
 impl Task {
     /// The paths in `settings` must be absolute.
-    pub fn start(settings: &Settings, mut service_config: ServiceConfig) -> Result<Self> {
+    pub fn start(settings: &Settings, mut service_config: ServiceConfig, reference: ModelLoader) -> Result<Self> {
         let Settings { tools, environment, agent, rollout, data, model, .. } = settings;
         check_one_kind_of_task(settings)?;
-        let paths = [&agent.path, &tools.path, &environment.path, &tools.verl_config, &tools.verl_functions];
+        let paths =
+            [&agent.path, &tools.path, &tools.mcp, &environment.path, &tools.verl_config, &tools.verl_functions];
         let mut files: Vec<PathBuf> = paths.into_iter().flatten().cloned().collect();
-        let file_names = files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join(" and ");
-        let hidden_variables = credential_variables(settings);
+        let file_names = files
+            .iter()
+            .map(|file| file.display().to_string())
+            .chain(environment.id.clone())
+            .collect::<Vec<_>>()
+            .join(" and ");
+        let mut rows = None;
         let (workers, description) = match &agent.command {
             Some(command) => {
                 files.extend(scripts_in(command));
                 (None, TaskDescription::default())
             }
             None => {
-                let (workers, description) = start_workers(settings, &file_names, &hidden_variables)
-                    .with_context(|| format!("cannot load {file_names}"))?;
-                (Some(workers), description)
+                let setup = task_setup(settings).with_context(|| format!("cannot load {file_names}"))?;
+                let (process, description) = import_user_code(settings, &setup, &file_names)?;
+                let description: TaskDescription = serde_json::from_value(description)?;
+                if let Some((id, counts)) = environment.id.clone().zip(description.rows) {
+                    rows = Some(RowGenerator::new(id, process.clone(), counts, settings));
+                }
+                (Some(TaskWorkerPool::new(process)?), description)
             }
         };
         files.extend(description.files);
@@ -73,11 +91,18 @@ impl Task {
 
         let runtime = server::runtime()?;
         let max_turns = rollout.max_turns.unwrap_or(usize::MAX);
-        let is_agent = agent.path.is_some() || agent.command.is_some();
+        let is_agent = settings.has_agent();
+        let max_sequence_length =
+            service_config.max_sequence_length.min(data.max_prompt_length + data.max_response_length);
+        let max_concurrent_episodes = rollout.max_episodes.min(description.max_episodes.unwrap_or(usize::MAX));
         let (kind, notes) = if is_agent {
             let note = agent_note(agent.command.as_ref().unwrap_or(&file_names), &service_config);
             let model_name = model.path.as_deref().unwrap_or_default();
-            let agent = Agent::start(agent.command.clone(), hidden_variables, model_name, &runtime)?;
+            // The reference model's own replies do not count against the episode's tokens, so it gets room for them.
+            let longest = service_config.max_sequence_length.min(max_sequence_length + data.max_response_length);
+            let reference = ReferenceModel::start(reference, service_config.clone(), longest, max_concurrent_episodes)?;
+            let agent =
+                Agent::start(agent.command.clone(), credential_variables(settings), model_name, reference, &runtime)?;
             (TaskKind::Agent(agent), vec![note])
         } else {
             let catalog = ToolCatalog {
@@ -96,9 +121,7 @@ impl Task {
         let limits = EpisodeLimits {
             max_prompt_length: data.max_prompt_length,
             max_response_length: data.max_response_length,
-            max_sequence_length: service_config
-                .max_sequence_length
-                .min(data.max_prompt_length + data.max_response_length),
+            max_sequence_length,
             max_turns,
             allows_concurrent_requests: is_agent,
         };
@@ -107,7 +130,8 @@ impl Task {
             service_config,
             limits,
             timeout: Duration::from_secs_f64(rollout.timeout),
-            max_concurrent_episodes: rollout.max_episodes,
+            max_concurrent_episodes,
+            rows,
             files,
             notes,
             runtime,
@@ -117,12 +141,18 @@ impl Task {
 
 fn check_one_kind_of_task(settings: &Settings) -> Result<()> {
     let Settings { tools, environment, agent, .. } = settings;
-    let has_trl_tools = tools.path.is_some() || environment.path.is_some();
-    let kinds = [agent.path.is_some(), agent.command.is_some(), tools.are_verls(), has_trl_tools];
+    ensure!(
+        environment.path.is_none() || environment.id.is_none(),
+        "environment.path and environment.id are both set; leave one out"
+    );
+    let has_environment = environment.path.is_some() || (environment.id.is_some() && !environment.is_agent());
+    let has_trl_tools = tools.path.is_some() || tools.mcp.is_some() || has_environment;
+    let kinds =
+        [agent.path.is_some(), agent.command.is_some(), environment.is_agent(), tools.are_verls(), has_trl_tools];
     ensure!(
         kinds.iter().filter(|&&is_set| is_set).count() == 1,
-        "a run can use only one of agent.path, agent.command, verl's tools, or tools.path and environment.path; \
-         leave the others out"
+        "a run can use only one of agent.path, agent.command, an environment of verifiers or OpenEnv, verl's tools, or \
+         tools.path, tools.mcp and another environment; leave the others out"
     );
     Ok(())
 }
@@ -158,12 +188,23 @@ fn scripts_in(command: &str) -> impl Iterator<Item = PathBuf> {
     command.split([' ', '"', '\'', ';']).map(PathBuf::from).filter(is_script)
 }
 
-/// Imports the user's code in the process that workers are forked from. `file_names` is for messages.
-fn start_workers(
-    settings: &Settings,
-    file_names: &str,
-    hidden_variables: &[String],
-) -> Result<(TaskWorkerPool, TaskDescription)> {
+/// Starts `rlhf_task.py` on the code that `setup` names, which messages call `name`. Returns the process and its
+/// description of that code.
+pub fn import_user_code(settings: &Settings, setup: &Value, name: &str) -> Result<(Arc<Mutex<Interpreter>>, Value)> {
+    let function = &settings.reward.function;
+    let import = || {
+        let python = settings.rollout.python.as_deref().or(function.python.as_deref());
+        let mut process = Interpreter::start_without_variables(python, TASK_PROGRAM, &credential_variables(settings))
+            .context("it needs Python; install it, or set rollout.python")?;
+        let on_slow = || console::note(format!("Waiting for {name} to be imported"));
+        let description = process.import_user_code(setup, Duration::from_secs_f64(function.import_timeout), on_slow)?;
+        anyhow::Ok((Arc::new(Mutex::new(process)), description))
+    };
+    import().with_context(|| format!("cannot load {name}"))
+}
+
+/// Describes the task to `rlhf_task.py`.
+fn task_setup(settings: &Settings) -> Result<Value> {
     let Settings { tools, environment, agent, rollout, reward, .. } = settings;
     let function = &reward.function;
     // A reward function can run in the environments' workers only if it is the only one that the settings name.
@@ -174,20 +215,22 @@ fn start_workers(
         reward_path = Some(path);
         reward_name = name_in_spec.unwrap_or(reward_name);
     }
-    let setup = json!({
+    let mcp = tools.mcp.as_deref().map(|path| anyhow::Ok(serde_json::from_str::<Value>(&read_text(path)?)?));
+    Ok(json!({
         "agent": agent.path,
         "tools": tools.path,
+        "mcp": mcp.transpose().context("tools.mcp is not valid JSON")?,
         "environment": environment.path,
+        "environment_id": environment.id,
+        "environment_args": environment.args,
+        "has_system_prompt": settings.data.system_prompt.is_some(),
+        "max_episodes": rollout.max_episodes,
+        "variables": Value::from_iter(NO_TELEMETRY),
         "verl_config": tools.verl_config,
         "verl_tools": tools.verl_config.as_deref().map(read_verl_tool_config).transpose()?,
         "verl_functions": tools.verl_functions,
         "reward": {"path": reward_path, "name": reward_name, "kwargs": function.kwargs},
-    });
-    let python = rollout.python.as_deref().or(function.python.as_deref());
-    let import_timeout = Duration::from_secs_f64(function.import_timeout);
-    let on_slow = || console::note(format!("Waiting for {file_names} to be imported"));
-    let (workers, description) = TaskWorkerPool::start(python, hidden_variables, &setup, import_timeout, on_slow)?;
-    Ok((workers, serde_json::from_value(description)?))
+    }))
 }
 
 /// Returns the `tools` list of verl's YAML file.

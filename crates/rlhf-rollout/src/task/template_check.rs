@@ -16,7 +16,8 @@ pub fn check_template(tool_loop: &ToolLoop, config: &mut ServiceConfig) -> Resul
     let mut notes = Vec::new();
     let mut all_tools = catalog.tools.clone();
     for (name, environment) in &catalog.environments {
-        notes.push(format!("environment {name}: {}", names(&environment.tools)));
+        let tools = if environment.tools.is_empty() { "no tools".into() } else { names(&environment.tools) };
+        notes.push(format!("environment {name}: {tools}"));
         all_tools.extend_from_slice(&environment.tools);
     }
     if all_tools.is_empty() {

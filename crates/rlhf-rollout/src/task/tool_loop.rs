@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rlhf_data::{Conversation, ToolCall, content_text};
-use rlhf_serve::{ApiError, CompletionRequest, FinishReason, PromptInput};
+use rlhf_serve::{ApiError, CompletionRequest, FinishReason, PromptInput, ToolChoice};
 use rlhf_settings::Side;
 use rlhf_track::console::masked;
 use serde_json::{Value, json};
 
 use super::context::EpisodeContext;
+use super::result::read_result;
 use super::workers::TaskWorker;
 use crate::tool_catalog::{ToolCatalog, tool_name};
 
@@ -49,9 +50,7 @@ impl ToolLoop {
 
         let arguments = json!({"prompt": messages[..prompt_end], "completion": messages[prompt_end..last_reply_end]});
         let result = worker.call("finish", arguments, None, context.watchdog()).await.context("in its reward")?;
-        if !result["score"].is_null() {
-            conversation.score = Some(result["score"].clone());
-        }
+        conversation.score = read_result(result["score"].clone(), &context.recording)?;
         conversation.extra_info = serde_json::from_value(result["extra_info"].clone()).unwrap_or_default();
         Ok(())
     }
@@ -85,12 +84,15 @@ impl ToolLoop {
             tools: row.tool_schemas().map(<[Value]>::to_vec),
             args: row.template_args.clone(),
         };
-        let max_tool_calls = self.catalog.settings.max_parallel_calls.unwrap_or(usize::MAX);
-        CompletionRequest { max_tool_calls, ..CompletionRequest::new(input, context.recording.key) }
+        CompletionRequest { tool_choice: self.tool_choice(), ..CompletionRequest::new(input, context.recording.key) }
+    }
+
+    pub fn tool_choice(&self) -> ToolChoice {
+        ToolChoice::up_to(self.catalog.settings.max_parallel_calls.unwrap_or(usize::MAX))
     }
 
     /// Runs a reply's tool calls, and returns a tool message for each. A malformed call gets an error message.
-    async fn call_tools(
+    pub async fn call_tools(
         &self,
         calls: &[Result<ToolCall, String>],
         messages: &[Value],

@@ -6,7 +6,7 @@
 use std::fmt;
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, bail, ensure};
@@ -17,7 +17,6 @@ use tokio::net::UnixStream;
 
 use super::process::{OutputReader, UnixProcessGroup};
 use super::watchdog::EpisodeWatchdog;
-use crate::python::TASK_PROGRAM;
 
 /// This is long enough for a fork even on a heavily loaded node.
 const FORK_TIMEOUT: Duration = Duration::from_secs(120);
@@ -25,7 +24,7 @@ const FORK_TIMEOUT: Duration = Duration::from_secs(120);
 pub struct TaskWorkerPool {
     idle: Mutex<Vec<TaskWorker>>,
     /// The process that the workers are forked from.
-    parent: Mutex<Interpreter>,
+    parent: Arc<Mutex<Interpreter>>,
     /// Each new worker connects to this socket.
     listener: UnixListener,
     socket_path: PathBuf,
@@ -52,30 +51,14 @@ impl fmt::Display for UserCodeError {
 impl std::error::Error for UserCodeError {}
 
 impl TaskWorkerPool {
-    /// Imports the task that `setup` names. Returns the pool, and Python's description of the task.
-    pub fn start(
-        python: Option<&str>,
-        hidden_variables: &[String],
-        setup: &Value,
-        import_timeout: Duration,
-        on_slow: impl FnOnce(),
-    ) -> Result<(Self, Value)> {
-        let mut parent = Interpreter::start_without_variables(python, TASK_PROGRAM, hidden_variables)
-            .context("it needs Python; install it, or set rollout.python")?;
-        let description = parent.import_user_code(setup, import_timeout, on_slow)?;
+    /// `parent` has imported the task.
+    pub fn new(parent: Arc<Mutex<Interpreter>>) -> Result<Self> {
         let socket_folder = tempfile::Builder::new().prefix("rlhf").tempdir()?;
         let socket_path = socket_folder.path().join("workers");
         let listener = UnixListener::bind(&socket_path).with_context(|| {
             format!("cannot create the socket {}; set TMPDIR to another folder", socket_path.display())
         })?;
-        let pool = Self {
-            idle: Mutex::default(),
-            parent: parent.into(),
-            listener,
-            socket_path,
-            _socket_folder: socket_folder,
-        };
-        Ok((pool, description))
+        Ok(Self { idle: Mutex::default(), parent, listener, socket_path, _socket_folder: socket_folder })
     }
 
     /// Takes an idle worker, or forks a new one.

@@ -45,7 +45,8 @@ fn resolve_importance(draft: &mut DraftSettings, data: DataSpec) -> Result<Impor
         draft.mark_unused(&["algorithm.importance"], "in bypass mode the ratio itself is against the sampler");
         return Ok(Importance::Off);
     }
-    let is_off_policy = data.has_rollout_log_probs || SourceKind::of(&draft.settings, data) == SourceKind::Asynchronous;
+    let is_off_policy =
+        data.has_rollout_log_probs || data.replays || SourceKind::of(&draft.settings, data) == SourceKind::Asynchronous;
     Ok(match algorithm.importance {
         Importance::Auto if is_off_policy => Importance::Token,
         Importance::Auto => Importance::Off,

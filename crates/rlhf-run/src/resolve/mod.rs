@@ -71,6 +71,8 @@ struct Resolver {
     kernel_checker: Option<KernelChecker>,
     /// The shortest context length of the models found so far, in tokens.
     context_length: usize,
+    /// The model that a stored run started from, if the command uses the model that it trained.
+    starting_model: Option<String>,
     /// The tools, environment or agent. It is started before any data is read, since prompts include the tools'
     /// schemas.
     task: Option<Arc<Task>>,
@@ -117,6 +119,7 @@ impl Resolver {
             layout,
             strategies,
             kernel_checker,
+            starting_model: None,
             task: None,
             reward_functions: None,
         })
@@ -125,6 +128,7 @@ impl Resolver {
     /// Reads and checks a dataset.
     fn load_data(&mut self, purpose: DataPurpose) -> Result<Dataset> {
         self.start_task()?;
+        let generator = self.row_generator(purpose)?;
         let keeps_columns = self.start_reward_functions();
         let asks_for_several_responses = self.draft.is_given("rollout.n") && self.draft.settings.rollout.n > 1;
         let settings = &mut self.draft.settings;
@@ -140,8 +144,10 @@ impl Resolver {
             context: self.context_length,
             vocab_size: self.actor.config.vocabulary,
         };
-        make_data_paths_absolute(&mut settings.data, purpose)?;
-        Dataset::read(preprocessor, purpose, settings.seed)
+        if generator.is_none() {
+            make_data_paths_absolute(&mut settings.data, purpose)?;
+        }
+        Dataset::read(preprocessor, generator, purpose, settings.seed)
     }
 
     /// On a GPU, checks the kernels that the actor and the other models use. This comes before memory is estimated,

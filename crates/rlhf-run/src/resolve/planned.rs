@@ -132,7 +132,7 @@ fn workload(inputs: &Inputs, settings: &Settings, context_length: usize) -> Resu
         RowKind::Pairs => 2,
     };
     limits::check_step(settings.data.batch_size, responses_per_row)?;
-    if !settings.data.train_files.is_empty() {
+    if settings.has_training_data() {
         match real_workload(inputs) {
             Ok(workload) => return Ok(workload),
             Err(error) => console::warn(format!(
@@ -159,6 +159,7 @@ fn workload_at_limits(settings: &Settings, responses_per_row: usize, context_len
     let response = settings.data.max_response_length;
     let sequence = prompt + if shape == RowKind::Pairs { 2 * response } else { response };
     let data = DataSpec {
+        replays: false,
         is_offline: shape != RowKind::Prompts,
         has_rollout_log_probs: false,
         longest_prompt: prompt,

@@ -1,12 +1,17 @@
 //! Starts a job's tools, environment or agent.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, ensure};
 use rlhf_data::expand_home;
-use rlhf_rollout::Task;
+use rlhf_model::Hardware;
+use rlhf_rollout::{DataPurpose, ModelLoader, RowGenerator, Task};
 use rlhf_serve::ServiceConfig;
 use rlhf_settings::{Objective, Settings};
 
 use super::Resolver;
+use crate::options::{engine_config, inference_options};
+use crate::pretrained::Pretrained;
 
 impl Resolver {
     /// Does nothing if the job has no task, or if the task is already running.
@@ -22,21 +27,64 @@ impl Resolver {
         );
         for (key, path) in [
             ("tools.path", &mut tools.path),
+            ("tools.mcp", &mut tools.mcp),
             ("tools.verl_config (tool_config_path)", &mut tools.verl_config),
             ("tools.verl_functions (function_tool_path)", &mut tools.verl_functions),
             ("environment.path", &mut environment.path),
             ("agent.path", &mut agent.path),
         ] {
-            let Some(path) = path else { continue };
-            *path = std::path::absolute(expand_home(&path.to_string_lossy()))?;
-            ensure!(path.is_file(), "the file {} does not exist; check {key}", path.display());
+            locate_file(key, path)?;
         }
         self.make_reward_function_paths_absolute()?;
 
         let settings = &self.draft.settings;
         let rules =
             ServiceConfig::new(settings, self.tokenizer.clone(), self.actor.config.vocabulary, self.context_length)?;
-        self.task = Some(Task::start(settings, rules)?.into());
+        self.task = Some(Task::start(settings, rules, self.starting_model_loader())?.into());
         Ok(())
     }
+
+    /// Returns what makes the rows for `purpose`, unless they are in files.
+    pub(super) fn row_generator(&mut self, purpose: DataPurpose) -> Result<Option<RowGenerator>> {
+        let data = &mut self.draft.settings.data;
+        locate_file("data.generator", &mut data.generator)?;
+        let is_validation = purpose == DataPurpose::Validation;
+        let has_files = !if is_validation { &data.val_files } else { &data.train_files }.is_empty();
+        let environment_rows = self.task.as_ref().and_then(|task| task.rows.clone());
+        let generator = data.generator.clone().filter(|_| !is_validation);
+        let sources = [has_files, generator.is_some(), environment_rows.is_some()];
+        ensure!(
+            sources.iter().filter(|&&is_set| is_set).count() < 2,
+            "only one of {} and environment.id can supply the rows; leave the other out",
+            if is_validation { "data.val_files" } else { "data.train_files, data.generator" }
+        );
+        ensure!(
+            has_files || is_validation || data.train_weights.is_empty(),
+            "data.train_weights needs data.train_files; leave it out"
+        );
+        match generator {
+            Some(path) => RowGenerator::start(&path, &self.draft.settings).map(Some),
+            None => Ok(environment_rows),
+        }
+    }
+
+    fn starting_model_loader(&self) -> ModelLoader {
+        let settings = &self.draft.settings;
+        let given =
+            self.actor.adapter.as_ref().map_or(self.actor.name().into(), |adapter| adapter.folder.to_string_lossy());
+        let name = self.starting_model.clone().unwrap_or(given.into());
+        let options = inference_options(settings);
+        ModelLoader {
+            load: Box::new(move || Pretrained::locate(&name)?.load(options)),
+            engine: engine_config(settings, Hardware::of(&rlhf_model::Cpu)),
+        }
+    }
+}
+
+/// Makes a setting's path absolute, and checks that the file exists.
+fn locate_file(key: &str, path: &mut Option<PathBuf>) -> Result<()> {
+    let Some(path) = path else { return Ok(()) };
+    *path = std::path::absolute(expand_home(&path.to_string_lossy()))?;
+    ensure!(path.is_file(), "the file {} does not exist; check {key}", path.display());
+    Ok(())
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use rlhf_core::Needs;
 use rlhf_dist::World;
-use rlhf_host::suggestion;
+use rlhf_host::{Instance, suggestion};
 use rlhf_model::ModelUse;
 use rlhf_rewards::Rewards;
 use rlhf_rollout::{BatchOrder, DataPurpose, Dataset};
@@ -26,11 +26,17 @@ pub fn training(inputs: &Inputs, world: World) -> Result<TrainingJob> {
 
     let train = resolver.load_data(DataPurpose::Training)?;
     let settings = &resolver.draft.settings;
-    let validates = settings.val.only || !settings.data.val_files.is_empty();
+    let validates = settings.val.only || settings.has_validation_data();
     let val = if validates { Some(resolver.load_data(DataPurpose::Validation)?) } else { None };
 
     let mut rewards = Rewards::new(world.group);
+    let mut curriculum = None;
     if resolver.draft.settings.objective == Objective::Ppo {
+        curriculum = plugins::start_all(&mut resolver.draft, &resolver.registry, "curriculum")?.pop();
+        ensure!(
+            curriculum.is_none() || !train.is_offline,
+            "a curriculum chooses prompts to sample for, and these rows have stored responses; leave plugins.curriculum out"
+        );
         let datasets: Vec<&Dataset> = [&train].into_iter().chain(&val).collect();
         rewards = resolver.start_rewards(&datasets)?;
         rewards.shapers = plugins::start_all(&mut resolver.draft, &resolver.registry, "shapers")?;
@@ -46,7 +52,8 @@ pub fn training(inputs: &Inputs, world: World) -> Result<TrainingJob> {
         function.steps_per_epoch = order.steps_per_epoch();
     }
 
-    let data = data_spec(&train, val.as_ref());
+    let replays = curriculum.as_ref().is_some_and(|plugin| plugin.descriptor().needs(Needs::EPISODES));
+    let data = DataSpec { replays, ..data_spec(&train, val.as_ref()) };
     let reward_model = rewards.reward_model().map(|model| model.config.clone());
     let models = models::model_specs(&resolver.actor, &auxiliary, reward_model);
     let ppo = correction::resolve_ppo(&mut resolver.draft, &plugins, data, resolver.layout.hardware())?;
@@ -57,7 +64,8 @@ pub fn training(inputs: &Inputs, world: World) -> Result<TrainingJob> {
     resolver.check_training_kernels(&models, data)?;
     sizes::keep_stored_sizes(&mut resolver.draft.settings, world.group)?;
 
-    let has_external_plugins = rewards.plugins().chain(plugins.instances()).any(|(_, plugin)| plugin.is_from_file());
+    let has_external_plugins = rewards.plugins().chain(plugins.instances()).any(|(_, plugin)| plugin.is_from_file())
+        || curriculum.as_ref().is_some_and(Instance::is_from_file);
     // These facts decide which settings apply to the run, and which are reported as unused.
     let facts = RunFacts {
         is_offline: data.is_offline,
@@ -84,7 +92,7 @@ pub fn training(inputs: &Inputs, world: World) -> Result<TrainingJob> {
     job.settings = spec.settings.clone();
 
     checks::check_ranks_read_same_data(&train, val.as_ref(), world.group)?;
-    Ok(TrainingJob { job, spec: Arc::new(spec), plugins, rewards, train, val, order, auxiliary, trackers })
+    Ok(TrainingJob { job, spec: Arc::new(spec), plugins, rewards, curriculum, train, val, order, auxiliary, trackers })
 }
 
 impl Resolver {
@@ -106,6 +114,7 @@ fn data_spec(train: &Dataset, val: Option<&Dataset>) -> DataSpec {
     DataSpec {
         is_offline: train.is_offline,
         has_rollout_log_probs: train.rows_with_log_probs() > 0,
+        replays: false,
         longest_prompt: train.longest_prompt(),
         longest_sequence: train.longest_sequence(),
         mean_sequence: train.mean_sequence(),

@@ -96,7 +96,7 @@ pub(super) fn closing(run: &Path, state: &State, settings: &Settings, time: Dura
         let model = checkpoint::path(run, *step).join("actor");
         print("best model", &format!("{}, which scored {score:.3}", model.display()));
     }
-    if !settings.data.val_files.is_empty() {
+    if settings.has_validation_data() {
         print("to score it", &format!("rlhf eval {}", quoted(run)));
     }
     if settings.checkpoint.at_end {

@@ -53,10 +53,10 @@ fn build_and_run(
     start: &Start,
     path: PathBuf,
 ) -> Result<()> {
-    let TrainingJob { job, spec, plugins, rewards, train, val, order, auxiliary, trackers } = training;
+    let TrainingJob { job, spec, plugins, rewards, curriculum, train, val, order, auxiliary, trackers } = training;
     let total_steps = order.steps;
     let is_plain_text = train.is_plain_text();
-    let source = job.source(&spec, train, order, &plugins)?;
+    let source = job.source(&spec, train, order, curriculum, &plugins)?;
     let objective =
         job.objective(ObjectiveParts { plugins, models, ppo: spec.ppo.clone(), is_plain_text, total_steps })?;
     let mut trainer = Trainer {

@@ -71,6 +71,7 @@ impl Trainer<'_> {
 
     /// Returns each plugin with the name of its slot, which is its key under `plugins` in the settings.
     pub fn plugins(&mut self) -> impl Iterator<Item = (&'static str, &mut Instance)> {
-        self.rewards.plugins().chain(self.objective.plugins())
+        let curriculum = self.source.curriculum().map(|plugin| ("curriculum", plugin));
+        self.rewards.plugins().chain(self.objective.plugins()).chain(curriculum)
     }
 }

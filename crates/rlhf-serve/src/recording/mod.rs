@@ -7,21 +7,23 @@
 #[cfg(test)]
 mod tests;
 mod turn;
+mod untrained;
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use rlhf_data::{Conversation, Example, Tokenizer, stable_hash};
+use anyhow::{Result, ensure};
+use rlhf_data::{Conversation, Example, Tokenizer, TurnSpan, stable_hash};
 use rlhf_model::{SampledToken, StreamKey};
 
 use self::turn::Turn;
+use self::untrained::UntrainedRequest;
 use crate::error::ApiError;
 use crate::generator::FinishReason;
 use crate::reply::Reply;
-use crate::request::PromptInput;
+use crate::request::{CompletionRequest, PromptInput};
 
 /// An episode may make this many requests beyond `rollout.max_turns`, or this many in total if that is not set.
 /// Abandoned requests do not count as turns, so this is what stops an agent that retries forever.
@@ -56,6 +58,7 @@ pub struct Recording {
 #[derive(Default)]
 struct RecordingState {
     turns: Vec<Turn>,
+    untrained_requests: Vec<UntrainedRequest>,
     /// Describes the first limit for which a request was rejected.
     limit_reached: Option<String>,
     last_request: Option<Instant>,
@@ -79,6 +82,8 @@ pub struct RecordedSequence {
     /// The tokens after the prompt. A token that is trained on in this sequence comes with its log-probability and the
     /// other statistics from sampling.
     pub tokens: Vec<(u32, Option<SampledToken>)>,
+    /// The turns that are trained on in this sequence.
+    pub turns: Vec<TurnSpan>,
     pub truncated: bool,
 }
 
@@ -104,7 +109,8 @@ impl Recording {
     /// Returns the number of requests accepted so far, or `None` while the engine is working on one.
     pub fn request_count_if_idle(&self) -> Option<usize> {
         let is_idle = Arc::strong_count(&self.jobs_in_engine) == 1;
-        is_idle.then(|| self.state().turns.len())
+        let state = self.state();
+        is_idle.then(|| state.turns.len() + state.untrained_requests.len())
     }
 
     /// Describes the first limit for which a request was rejected, if any was.
@@ -115,15 +121,17 @@ impl Recording {
     /// Adds a turn for a request, or rejects the request if the episode has reached a limit.
     pub(crate) fn begin_turn(
         self: &Arc<Self>,
-        input: &PromptInput,
-        is_retry: bool,
+        request: &CompletionRequest,
         tokenizer: &Tokenizer,
     ) -> Result<PendingTurn, ApiError> {
         let RecordingState { turns, limit_reached, last_request, .. } = &mut *self.state();
         *last_request = Some(Instant::now());
-        let mut turn = self.new_turn(turns, input, tokenizer).map_err(|error| ApiError::invalid("messages", error))?;
+        let mut turn =
+            self.new_turn(turns, request, tokenizer).map_err(|error| ApiError::invalid("messages", error))?;
         // The client never received the reply to the attempt that it is retrying, so that is not trained on.
-        if is_retry && let Some(attempt) = turns.iter_mut().rfind(|earlier| earlier.prompt == turn.prompt) {
+        if request.is_retry
+            && let Some(attempt) = turns.iter_mut().rfind(|earlier| earlier.prompt == turn.prompt)
+        {
             attempt.is_abandoned = true;
         }
         let token_budget = match self.token_budget(turns, &turn) {
@@ -140,8 +148,9 @@ impl Recording {
         Ok(PendingTurn { recording: self.clone(), index: turns.len() - 1, prompt, key, token_budget })
     }
 
-    /// Builds the turn for `input`, which either continues one of `turns` or starts a new sequence.
-    fn new_turn(&self, turns: &[Turn], input: &PromptInput, tokenizer: &Tokenizer) -> Result<Turn> {
+    /// Builds the turn for `request`, which either continues one of `turns` or starts a new sequence.
+    fn new_turn(&self, turns: &[Turn], request: &CompletionRequest, tokenizer: &Tokenizer) -> Result<Turn> {
+        let input = &request.input;
         let turn = |parent, prompt, root_prompt_length| Turn {
             input: input.clone(),
             parent,
@@ -149,6 +158,9 @@ impl Recording {
             root_prompt_length,
             sample_index: 0,
             reply: None,
+            role: request.role.clone(),
+            grammar: None,
+            score: None,
             is_abandoned: false,
         };
         if let Some(parent) = longest_prefix(turns, input)
@@ -210,6 +222,34 @@ impl Recording {
         }
     }
 
+    /// Returns the role of each reply that the client has received.
+    pub fn roles(&self) -> Vec<Option<String>> {
+        let state = self.state();
+        state.turns.iter().filter(|turn| turn.delivered_reply().is_some()).map(|turn| turn.role.clone()).collect()
+    }
+
+    /// Gives each reply its own score, in the order of the requests. `scores` may have entries for the untrained replies
+    /// too, which are skipped.
+    pub fn set_turn_scores(&self, mut scores: Vec<Option<f32>>) -> Result<()> {
+        let RecordingState { turns, untrained_requests, .. } = &mut *self.state();
+        let count_replies = |turns: &[Turn]| turns.iter().filter_map(Turn::delivered_reply).count();
+        let reply_count = count_replies(turns);
+        if scores.len() == reply_count + untrained_requests.len() {
+            for request in untrained_requests {
+                scores.remove(count_replies(&turns[..request.earlier_turns]));
+            }
+        }
+        ensure!(
+            scores.len() == reply_count,
+            "`turn_scores` has {} entries for {reply_count} replies; give one for each reply, or null for none",
+            scores.len()
+        );
+        for (turn, score) in turns.iter_mut().filter(|turn| turn.delivered_reply().is_some()).zip(scores) {
+            turn.score = score;
+        }
+        Ok(())
+    }
+
     /// Returns the episode's training sequences, and fills in the messages and counts of `conversation`.
     ///
     /// The sequences are sorted by their prompts, because concurrent requests arrive in any order. But if rewards will
@@ -237,6 +277,7 @@ impl Recording {
             let last_turn = &turns[leaf];
             let prompt_length = last_turn.root_prompt_length;
             let mut tokens: Vec<_> = last_turn.tokens().skip(prompt_length).map(|token| (token, None)).collect();
+            let mut spans = Vec::new();
             for index in std::iter::successors(Some(leaf), |&index| turns[index].parent) {
                 let Some(reply) = &turns[index].reply else { continue };
                 if is_trained[index] {
@@ -247,6 +288,15 @@ impl Recording {
                 for ((_, record), sampled) in tokens[reply_start..].iter_mut().zip(&reply.tokens) {
                     *record = Some(*sampled);
                 }
+                let Turn { role, grammar, score, .. } = &turns[index];
+                let end = reply_start + reply.tokens.len();
+                spans.push(TurnSpan {
+                    start: reply_start,
+                    end,
+                    role: role.clone(),
+                    score: *score,
+                    grammar: grammar.clone(),
+                });
                 conversation.turns += 1;
                 conversation.calls += reply.parsed.calls.len();
                 conversation.malformed_calls += reply.parsed.calls.iter().filter(|call| call.is_err()).count();
@@ -255,6 +305,7 @@ impl Recording {
             sequences.push(RecordedSequence {
                 prompt: last_turn.prompt[..prompt_length].into(),
                 tokens,
+                turns: spans.into_iter().rev().collect(),
                 truncated: limit_reached.is_some() || is_reply_cut,
             });
         }
@@ -305,6 +356,10 @@ impl PendingTurn {
     fn remaining_concurrency_window(&self) -> Option<Duration> {
         let last_request = self.recording.state().last_request?;
         CONCURRENCY_WINDOW.checked_sub(last_request.elapsed())
+    }
+
+    pub fn set_grammar(&self, grammar: String) {
+        self.recording.state().turns[self.index].grammar = Some(grammar);
     }
 
     pub fn deliver(self, reply: Reply) {

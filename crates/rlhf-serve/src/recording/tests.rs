@@ -32,7 +32,8 @@ impl TestEpisode {
     }
 
     fn request(&self, prompt: &[u32]) -> Result<PendingTurn, ApiError> {
-        self.recording.begin_turn(&PromptInput::Ids(prompt.into()), false, &self.tokenizer)
+        self.recording
+            .begin_turn(&CompletionRequest::new(PromptInput::Ids(prompt.into()), EPISODE_KEY), &self.tokenizer)
     }
 
     /// Makes a request and delivers `reply` for it. Returns the turn's stream key.
@@ -43,6 +44,7 @@ impl TestEpisode {
         turn.deliver(Reply {
             tokens: reply.iter().map(sampled).collect(),
             finish: FinishReason::EndToken,
+            stop_string: None,
             parsed: ParsedTurn::default(),
             message: Value::Null,
         });
@@ -124,7 +126,10 @@ fn a_retry_replaces_the_earlier_attempt_and_reuses_its_key() {
     let episode = TestEpisode::new(LIMITS);
     let key = episode.exchange(&[3], &[10]);
 
-    let retry = episode.recording.begin_turn(&PromptInput::Ids(vec![3]), true, &episode.tokenizer).unwrap();
+    let request =
+        CompletionRequest { is_retry: true, ..CompletionRequest::new(PromptInput::Ids(vec![3]), EPISODE_KEY) };
+
+    let retry = episode.recording.begin_turn(&request, &episode.tokenizer).unwrap();
     assert_eq!(retry.key, key);
     assert!(episode.sequences().is_empty());
 }

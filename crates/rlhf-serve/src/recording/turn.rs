@@ -18,6 +18,11 @@ pub struct Turn {
     /// Numbers the turns that have the same prompt, from 0.
     pub sample_index: usize,
     pub reply: Option<Reply>,
+    pub role: Option<String>,
+    /// The grammar that constrains the reply.
+    pub grammar: Option<String>,
+    /// The reply's own score.
+    pub score: Option<f32>,
     /// Whether the client gave up on the request, and so never saw its reply.
     pub is_abandoned: bool,
 }

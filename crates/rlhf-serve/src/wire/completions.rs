@@ -3,14 +3,15 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
-use super::format::{Choice, FormatParams, MAX_CHOICES, MAX_TOP_LOG_PROBS, TokenLogProbs, WireFormat};
+use super::choice::{Choice, ChoiceFormat, FormatParams, MAX_CHOICES, MAX_TOP_LOG_PROBS, TokenLogProbs};
+use super::common_params::parse_output_format;
 use super::params::Params;
 use crate::error::ApiError;
-use crate::request::PromptInput;
+use crate::request::{PromptInput, ToolChoice};
 
 pub struct Completions;
 
-impl WireFormat for Completions {
+impl ChoiceFormat for Completions {
     const ID_PREFIX: &str = "cmpl";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
@@ -23,7 +24,8 @@ impl WireFormat for Completions {
         Ok(FormatParams {
             prompts: params.take_with("prompt", parse_prompts)?,
             top_log_probs: params.take_in_range("logprobs", 0..=MAX_TOP_LOG_PROBS)?,
-            max_tool_calls: 0,
+            tool_choice: ToolChoice::up_to(0),
+            response_schema: params.take_with("response_format", |format| parse_output_format(&format))?,
         })
     }
 

@@ -13,11 +13,13 @@ use crate::error::ApiError;
 const MAX_PARSED_BYTES: usize = 32 << 20;
 
 /// These parameters only label a request, so any value is accepted.
-const LABELS: [&str; 7] =
-    ["model", "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"];
+const LABELS: [&str; 6] =
+    ["metadata", "service_tier", "cache_control", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"];
 /// These parameters are not supported. Each is accepted only with the given JSON value, which turns its feature off.
-const UNSUPPORTED: [(&str, &str); 6] = [
-    ("response_format", r#"{"type": "text"}"#),
+const UNSUPPORTED: [(&str, &str); 8] = [
+    ("background", "false"),
+    ("truncation", r#""disabled""#),
+    ("top_logprobs", "0"),
     ("modalities", r#"["text"]"#),
     ("store", "false"),
     ("best_of", "1"),
@@ -37,6 +39,11 @@ impl Params {
             Ok(params) => Ok(Self(params)),
             Err(error) => Err(ApiError::new(400, "invalid_json", format!("the body is not a JSON object: {error}"))),
         }
+    }
+
+    /// Returns a parameter that is given and not null, without taking it.
+    pub fn peek(&self, name: &str) -> Option<&Value> {
+        self.0.get(name).filter(|value| !value.is_null())
     }
 
     /// Removes a parameter and converts it with `parse`, which gets null if the parameter is missing.

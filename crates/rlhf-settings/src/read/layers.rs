@@ -15,8 +15,8 @@ use crate::value::{is_within, split_optional, text};
 use crate::verl::our_key;
 
 /// Settings that hold a mapping whose keys the user chooses. Their values are passed on unchanged.
-pub const OPEN_MAPS: [&str; 4] =
-    ["data.template_args", "reward.function.kwargs", "reward.weights", "reward.judge.options"];
+pub const OPEN_MAPS: [&str; 5] =
+    ["data.template_args", "reward.function.kwargs", "reward.weights", "reward.judge.options", "environment.args"];
 /// Limits on the references that are followed, and on the bytes that they add. They stop a file that expands for ever.
 const MAX_REFERENCES: usize = 10_000;
 const MAX_BYTES: usize = 1 << 20;
@@ -75,7 +75,8 @@ impl Layers {
 
     fn fill_layer(&mut self, mut layer: Vec<Assignment>) -> Result<Vec<Assignment>> {
         for (key, value) in &mut layer {
-            self.is_passed_on = is_within(&our_key(key), "reward.function.kwargs");
+            self.is_passed_on =
+                ["reward.function.kwargs", "environment.args"].iter().any(|map| is_within(&our_key(key), map));
             *value = self.fill(value, 0).with_context(|| format!("{key}={} is not valid", text(value)))?;
         }
         Ok(layer)

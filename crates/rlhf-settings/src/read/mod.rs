@@ -64,8 +64,8 @@ impl DraftSettings {
             draft.settings.trainer.out = inputs.out.clone();
         }
 
-        let Settings { model, data, .. } = &draft.settings;
-        if model.path.is_none() && data.train_files.is_empty() && data.val_files.is_empty() {
+        let settings = &draft.settings;
+        if settings.model.path.is_none() && !settings.has_training_data() && !settings.has_validation_data() {
             if is_file_empty && let Some(path) = &inputs.file {
                 bail!(
                     "{} is empty, and no model or data is named; fill it in, or leave it out to run the demo",
@@ -119,9 +119,14 @@ impl DraftSettings {
     }
 
     fn set(&mut self, key: &str, value: &Value, verl_key: Option<&str>) -> Result<bool> {
-        let Settings { data, reward, .. } = &mut self.settings;
-        let maps =
-            [&mut data.template_args, &mut reward.function.kwargs, &mut reward.weights, &mut reward.judge.options];
+        let Settings { data, reward, environment, .. } = &mut self.settings;
+        let maps = [
+            &mut data.template_args,
+            &mut reward.function.kwargs,
+            &mut reward.weights,
+            &mut reward.judge.options,
+            &mut environment.args,
+        ];
         for (name, map) in OPEN_MAPS.iter().zip(maps) {
             if let Some(path) = key.strip_prefix(name).and_then(|rest| rest.strip_prefix('.')) {
                 insert(map, path, value.clone());

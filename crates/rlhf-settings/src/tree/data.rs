@@ -1,5 +1,7 @@
 //! The settings of the data and its prompts.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result};
 use chrono::{NaiveDate, NaiveDateTime};
 use rlhf_data::{ChatOptions, ColumnOptions, RowKind};
@@ -15,6 +17,10 @@ section! {
         /// The training dataset, of prompts or stored trajectories: files, folders, globs or hub datasets.
         #[used_by(&[Command::Train, Command::Rollout])]
         train_files: Vec<String> = Vec::new();
+        /// A Python file with `row(index, seed)`, which makes training rows without end, in place of
+        /// `data.train_files`.
+        #[used_by(&[Command::Train, Command::Rollout])]
+        generator: Option<PathBuf> = None;
         /// A weight for each entry of `data.train_files`, which sets its share of every batch. By default each entry
         /// counts by its size.
         #[used_by(TRAINING)]

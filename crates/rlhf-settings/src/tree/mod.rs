@@ -65,6 +65,7 @@ section! {
         #[applies(objective_that_samples)]
         rollout: Rollout;
 
+        #[used_by(&[Command::Train, Command::Rollout, Command::Eval, Command::Chat])]
         #[applies(multi_turn)]
         tools: Tools;
 
@@ -134,13 +135,22 @@ impl Settings {
         int4.or(self.model.int8.then_some("model.int8"))
     }
 
+    /// Whether anything supplies training rows.
+    pub fn has_training_data(&self) -> bool {
+        !self.data.train_files.is_empty() || self.data.generator.is_some() || self.environment.id.is_some()
+    }
+
+    pub fn has_validation_data(&self) -> bool {
+        !self.data.val_files.is_empty() || self.environment.id.is_some()
+    }
+
     /// Whether episodes have tools, an environment or an agent.
     pub fn has_task(&self) -> bool {
-        self.tools.path.is_some() || self.tools.are_verls() || self.environment.path.is_some() || self.has_agent()
+        self.tools.are_given() || self.environment.path.is_some() || self.environment.id.is_some() || self.has_agent()
     }
 
     pub fn has_agent(&self) -> bool {
-        self.agent.path.is_some() || self.agent.command.is_some()
+        self.environment.is_agent() || self.agent.path.is_some() || self.agent.command.is_some()
     }
 
     /// The critic's LoRA rank; 0 trains all of its weights.

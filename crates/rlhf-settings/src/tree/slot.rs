@@ -102,6 +102,9 @@ impl Default for Plugins {
             Slot::new("teacher_loss", Kind::PolicyLoss, usage!([] [ppo, teacher, teacher_policy_gradient] []))
                 .with_default("vanilla")
                 .about("The policy loss for `teacher.use_policy_gradient`."),
+            Slot::new("curriculum", Kind::Curriculum, usage!([] [ppo] [])).about(
+                "A curriculum, which picks each step's rows and may replay episodes, such as `pass_rate` or `replay`.",
+            ),
             Slot::new("parallel", Kind::Parallel, usage!([SCORING_COMMANDS][several_ranks][MayChange]))
                 .about("Parallelism strategies, such as `fsdp` and `tensor_parallel`. `ddp` is always included."),
         ])
@@ -143,6 +146,7 @@ impl Plugins {
             Kind::PreferenceLoss => &["preference_loss"],
             Kind::Kl => &["kl"],
             Kind::KlControl => &["kl_control", "reward_kl_control"],
+            Kind::Curriculum => &["curriculum"],
             Kind::Parallel => &["parallel"],
         }
     }
@@ -160,7 +164,11 @@ impl Plugins {
                 slot.params.push(Param { name: name.into(), value: text(value), verl_key: verl_key.map(Into::into) })
             }
             None => {
-                let specs = if Self::takes_several(slot.kind) { Vec::read(value)? } else { vec![String::read(value)?] };
+                let specs = match slot.kind {
+                    kind if Self::takes_several(kind) => Vec::read(value)?,
+                    Kind::Curriculum if value.is_null() || value == "none" => Vec::new(),
+                    _ => vec![String::read(value)?],
+                };
                 slot.fill(specs.iter().map(|spec| spec.parse()).collect::<Result<_>>()?);
             }
         }

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use serde_json::{Map, Value};
+
 use super::declare::{Applies, EVERY_COMMAND, RunView, choices, only_if, section};
 use crate::value::AT_LEAST_1;
 
@@ -9,6 +11,8 @@ section! {
     Tools {
         /// A Python file whose public functions are the tools, in TRL's form.
         path: Option<PathBuf> = None;
+        /// A JSON file with an `mcpServers` object. The tools of those MCP servers are offered to the model.
+        mcp: Option<PathBuf> = None;
         /// A YAML file that lists tool classes, in verl's form.
         verl_config: Option<PathBuf> = None;
         /// A Python file of functions with verl's `@function_tool` decorator.
@@ -37,6 +41,12 @@ section! {
     Environment {
         /// A Python file with one or more environment classes, in TRL's form.
         path: Option<PathBuf> = None;
+        /// An installed environment, which supplies the rows, the reward and a held-out set: `reasoning-gym:NAME`,
+        /// `verifiers:ID` or `openenv:URL`.
+        id: Option<String> = None;
+        /// The arguments of that environment.
+        #[applies(named_environment)]
+        args: Map<String, Value> = Map::new();
     }
 }
 
@@ -54,10 +64,26 @@ choices!(Side { Left = "left", Right = "right", Middle = "middle" });
 choices!(AgentLoop { Tools = "tool_agent", SingleTurn = "single_turn_agent" });
 
 impl Tools {
+    /// Whether any file of tools is named.
+    pub fn are_given(&self) -> bool {
+        self.path.is_some() || self.mcp.is_some() || self.are_verls()
+    }
+
     /// Whether the tools are given in one of verl's forms.
     pub fn are_verls(&self) -> bool {
         self.verl_config.is_some() || self.verl_functions.is_some()
     }
+}
+
+impl Environment {
+    /// Whether the named environment calls the model itself, as an agent does.
+    pub fn is_agent(&self) -> bool {
+        self.id.as_ref().is_some_and(|id| !id.starts_with("reasoning-gym:"))
+    }
+}
+
+fn named_environment(run: &RunView) -> Applies {
+    only_if(run.settings.environment.id.is_some(), "there is no environment.id")
 }
 
 fn built_in_loop(run: &RunView) -> Applies {

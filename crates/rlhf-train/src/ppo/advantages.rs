@@ -95,6 +95,11 @@ impl Ppo<'_> {
         if self.algorithm.advantage_needs(Needs::SUM_PI_SQUARED) {
             sum_pi_squared = Vec::from_iter(old.iter().map(|stats| &stats.sum_pi_squared[..])).concat();
         }
+        let mut turn_ids = Vec::new();
+        if self.algorithm.advantage_needs(Needs::TURNS) {
+            turn_ids = episodes.iter().flat_map(Episode::turn_ids).collect();
+        }
+        let roles = Vec::from_iter(episodes.iter().map(|episode| episode.role().unwrap_or_default()));
         let baselines: Vec<f32> = episodes.iter().filter_map(|episode| episode.score.baseline).collect();
         let group_ids = dense_group_ids(episodes);
         let components = reward_components(episodes);
@@ -110,6 +115,8 @@ impl Ppo<'_> {
         input.old_log_probs = &old_log_probs;
         input.sum_pi_squared = &sum_pi_squared;
         input.components = &components;
+        input.turn_ids = &turn_ids;
+        input.roles = &roles;
         self.algorithm.advantage.set_step(step);
         let estimate = self.algorithm.advantage.estimate(&input)?;
         experience.advantages.all = estimate.advantages;

@@ -141,6 +141,7 @@ mod tests {
             score: Score { rewards: TokenRewards::new(rewards), ..Score::default() },
             conversation: None,
             earlier_sequences: Vec::new(),
+            turns: Vec::new(),
         }
     }
 

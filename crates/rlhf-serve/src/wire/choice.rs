@@ -1,4 +1,4 @@
-//! The trait that each wire format implements.
+//! The trait for the formats that answer with `choices`.
 
 use std::ops::Range;
 
@@ -9,14 +9,14 @@ use serde_json::Value;
 use super::params::Params;
 use crate::error::ApiError;
 use crate::reply::{PartialReply, Reply};
-use crate::request::PromptInput;
+use crate::request::{PromptInput, ToolChoice};
 use crate::response_stream::ResponseStream;
 
 /// The maximum number of responses to one HTTP request, over all its prompts.
 pub const MAX_CHOICES: usize = 128;
 pub const MAX_TOP_LOG_PROBS: usize = 20;
 
-pub trait WireFormat: Send + Sync + 'static {
+pub trait ChoiceFormat: Send + Sync + 'static {
     /// The start of each response's `id`.
     const ID_PREFIX: &str;
     /// The `object` field of a whole response.
@@ -44,7 +44,8 @@ pub struct FormatParams {
     pub prompts: Vec<PromptInput>,
     /// How many of the most likely tokens to report at each position. `None` reports no log-probabilities at all.
     pub top_log_probs: Option<usize>,
-    pub max_tool_calls: usize,
+    pub tool_choice: ToolChoice,
+    pub response_schema: Option<Value>,
 }
 
 /// What the client wants in the response.
@@ -69,6 +70,8 @@ pub struct Choice<'a> {
     pub positions: Range<usize>,
     /// The content that those tokens add.
     pub text: &'a str,
+    /// The reasoning that they add, if it is separated from the content.
+    pub reasoning: &'a str,
     /// The finished reply, if this choice ends the response.
     pub reply: Option<&'a Reply>,
     /// The request whose prompt is written before the text.
