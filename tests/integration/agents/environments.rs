@@ -6,8 +6,8 @@ use std::process::{Command, Stdio};
 
 use serde_json::json;
 
-use super::{JOB, rollout, token_spans, tokenizer, with_tool_calling_model};
-use crate::common::{Sandbox, column, json_lines, number, python_tool, repository};
+use super::{JOB, rollout, schema, token_spans, tokenizer, with_tool_calling_model};
+use crate::common::{Sandbox, column, json_lines, number, python_tool, repository, succeed};
 
 /// Returns the interpreter of one of the Python environments that `.ci/full` makes.
 fn interpreter(name: &str) -> PathBuf {
@@ -28,6 +28,11 @@ fn environment_job(python_name: &str, id: &str) -> String {
 
 fn with_environments() -> Sandbox {
     let mut sandbox = with_tool_calling_model();
+    // The tiny model calls its tool only under the schema that it was trained on, so the template always shows that one.
+    let trained_schema = schema()["function"].to_string().replace(r#""add""#, "tool.function.name");
+    let template = sandbox.read("caller/chat_template.jinja").replace("tool.function", &trained_schema);
+    sandbox.write("caller/chat_template.jinja", template);
+    sandbox.edit_json("caller/config.json", |config| config["max_position_embeddings"] = 8192.into());
     sandbox.env.push(("PYTHONPATH", repository("tests/python/environments").display().to_string()));
     sandbox.env.push(("PYTHONDONTWRITEBYTECODE", "1".into()));
     sandbox
@@ -119,7 +124,7 @@ fn slow_an_mcp_server_gives_its_tools_to_training_and_to_chat() {
     }
 
     sandbox.train("run", &format!("{JOB} {job} tools.mcp=mcp.json --plugin grpo trainer.steps=1"));
-    let chat = sandbox.run("chat run --prompt Row");
+    let chat = succeed(sandbox.command("chat run --prompt").arg("Row 1"));
     assert!(chat.stderr.contains("add({"), "{}", chat.stderr);
 
     for (fault, message) in [("crash", "the MCP server `adder` failed"), ("hang", "in `add`")] {
@@ -139,7 +144,7 @@ fn slow_each_frameworks_example_trains_on_the_frameworks_defaults() {
     {
         let agent = repository(&format!("examples/agents/{example}.py"));
         let job = format!(
-            "{JOB} {} agent.path={} data.train_files=builtin:arithmetic/train data.max_prompt_length=3000 --plugin grpo \
+            "{JOB} {} agent.path={} data.train_files=builtin:arithmetic/train data.max_prompt_length=6000 --plugin grpo \
              rollout.max_episodes=2 rollout.max_turns=8 rollout.recompute_log_probs=true trainer.steps=1",
             python("agents"),
             agent.display()

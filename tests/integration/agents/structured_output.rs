@@ -186,7 +186,7 @@ fn slow_the_gradient_is_that_of_torchs_masked_softmax() {
     }
     sandbox.write_rows("episodes.jsonl", episodes);
     let job = "--plugin grpo data.train_files=out.parquet data.batch_size=12 trainer.steps=1 actor.weight_decay=0";
-    sandbox.train("run", &format!("{JOB} {job} actor.grad_clip=1e9"));
+    sandbox.train("run", &format!("{JOB} {job} actor.clip_grad=1e9"));
     succeed(torch_python().current_dir(sandbox.path("")).arg(repository("tests/python/masked_step.py")));
     sandbox.assert_same_update("run/model", &sandbox.weights("torch"), "caller");
 }

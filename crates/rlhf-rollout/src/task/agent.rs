@@ -4,14 +4,14 @@
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Once};
 
 use anyhow::{Context, Error, Result, bail};
 use regex::Regex;
 use rlhf_data::Conversation;
 use rlhf_process::python::set_child_environment;
 use rlhf_serve::server::{EpisodeSession, Server};
-use rlhf_track::console::one_line;
+use rlhf_track::console::{self, one_line};
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
@@ -89,6 +89,18 @@ impl Agent {
             // An agent that gives up because a limit rejected its request has not failed. Its episode counts as
             // truncated.
             Err(error) if context.recording.limit_reached().is_some() && is_caused_by_rejection(&error) => Value::Null,
+            // Frameworks raise an error for a reply that was cut off, most of all if they expect JSON.
+            Err(error) if context.recording.ends_at_token_limit() && error.is::<UserCodeError>() => {
+                static WARNING: Once = Once::new();
+                WARNING.call_once(|| {
+                    console::warn(format!(
+                        "the agent raised an error after a reply that was cut off at data.max_response_length. Such \
+                         episodes count as having no score. The first: {}",
+                        one_line(&error.to_string(), 300)
+                    ));
+                });
+                Value::Null
+            }
             Err(error) => return Err(error),
         };
         conversation.score = read_result(score, &context.recording)?;

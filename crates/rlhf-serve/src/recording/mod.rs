@@ -118,6 +118,13 @@ impl Recording {
         self.state().limit_reached.clone()
     }
 
+    /// Whether the last reply that the client received was cut off by the episode's own limit on tokens.
+    pub fn ends_at_token_limit(&self) -> bool {
+        let state = self.state();
+        let last = state.turns.iter().rev().find_map(|turn| Some((turn, turn.delivered_reply()?)));
+        last.is_some_and(|(turn, reply)| reply.finish == FinishReason::Length && reply.tokens.len() == turn.token_budget)
+    }
+
     /// Adds a turn for a request, or rejects the request if the episode has reached a limit.
     pub(crate) fn begin_turn(
         self: &Arc<Self>,
@@ -138,6 +145,7 @@ impl Recording {
             Ok(budget) => budget,
             Err(limit) => return Err(ApiError::too_long(limit_reached.get_or_insert(limit))),
         };
+        turn.token_budget = token_budget;
         // Repeated requests with one prompt get different random streams, and so independent replies.
         while turns.iter().any(|earlier| uses_same_stream(earlier, &turn)) {
             turn.sample_index += 1;
@@ -157,6 +165,7 @@ impl Recording {
             prompt,
             root_prompt_length,
             sample_index: 0,
+            token_budget: 0,
             reply: None,
             role: request.role.clone(),
             grammar: None,

@@ -17,6 +17,8 @@ pub struct Turn {
     pub root_prompt_length: usize,
     /// Numbers the turns that have the same prompt, from 0.
     pub sample_index: usize,
+    /// The maximum length of the reply under the episode's limits.
+    pub token_budget: usize,
     pub reply: Option<Reply>,
     pub role: Option<String>,
     /// The grammar that constrains the reply.

@@ -24,6 +24,11 @@ impl ItemFormat for Messages {
     const EVENT_NUMBER_FIELD: Option<&str> = None;
 
     fn parse(params: &mut Params, context: RequestContext) -> Result<(CompletionRequest, Self), ApiError> {
+        if params.peek("thread").is_some() {
+            // With this code, Anthropic's clients go on by sending the whole conversation.
+            let error = ApiError::invalid("thread", "rlhf holds no threads; send the whole conversation");
+            return Err(ApiError { code: "thread_unsupported_request", ..error });
+        }
         let system = params.take_with("system", |system| chat_content(&system))?;
         let thinks = params.take::<Value>("thinking")?.map(|thinking| thinking["type"] != "disabled");
         let output_config = params.take::<Value>("output_config")?.unwrap_or_default();
@@ -100,7 +105,7 @@ impl ItemFormat for Messages {
             500.. => "api_error",
             _ => "invalid_request_error",
         };
-        json!({"type": "error", "error": {"type": kind, "message": error.message, "code": error.code}})
+        json!({"type": "error", "error": {"type": kind, "message": error.message, "details": {"error_code": error.code}}})
     }
 
     fn error_event(error: &ApiError) -> Value {
