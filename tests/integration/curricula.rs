@@ -1,9 +1,11 @@
 //! Curriculum plugins, and rows from `data.generator`.
 
+use std::process::Command;
+
 use rlhf_core::{Group, Selection};
 use serde_json::json;
 
-use crate::common::{LAUNCHERS, Sandbox, column, json_lines, number, plugin};
+use crate::common::{LAUNCHERS, Sandbox, column, json_lines, number, plugin, repository, succeed};
 
 const JOB: &str = "model.path=models/llama data.batch_size=4 rollout.n=4 data.max_response_length=6 actor.lr=1e-3 \
     actor.eps=1e-2 plugins.reward=regex:pattern=e --plugin grpo";
@@ -81,6 +83,17 @@ fn the_built_in_curricula_resume_to_the_same_bytes_with_and_without_a_lag() {
         }
         assert!(!sandbox.has_same_weights("plain/model", &format!("{curriculum}-0-whole/model")));
     }
+}
+
+#[test]
+fn a_stored_replay_buffer_and_queue_of_format_version_3_resume() {
+    let sandbox = Sandbox::new();
+    succeed(Command::new("cp").arg("-R").arg(repository("tests/data/v3/replaying")).arg(sandbox.path("run")));
+    sandbox.write("stored.yaml", sandbox.read("run/config.yaml"));
+    let [resumed, whole] = ["run", "whole"].map(|out| sandbox.train(out, "stored.yaml trainer.steps=3"));
+    assert_eq!(column(&resumed, "curriculum/replayed_groups"), [0.0, 1.0, 1.0]);
+    assert_eq!(column(&resumed, "critic/score/mean"), column(&whole, "critic/score/mean"));
+    sandbox.assert_same_update("run/model", &sandbox.weights("whole/model"), "models/llama");
 }
 
 #[test]

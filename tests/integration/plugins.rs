@@ -220,7 +220,10 @@ fn the_headers_agree_with_the_rust_structs() {
     let newest = assertions! {
         LossBatch rlhf_loss_batch: ref_log_probs entropy tokens;
         PairBatch rlhf_pair_batch: pairs scores references lengths margins losses derivatives rewards;
-        Plugin rlhf_plugin: compare;
+        Plugin rlhf_plugin: compare select record replay;
+        AdvantageBatch rlhf_advantage_batch: turn_ids roles;
+        Selection rlhf_selection: batch seed batch_size row_count;
+        Group rlhf_group: batch row count scores episode_bytes episodes;
     };
     for (header, assertions) in [
         ("crates/rlhf-core/include/rlhf.h", &format!("{all}{newest}")),
@@ -335,7 +338,8 @@ fn a_new_rust_plugin_of_each_kind_builds_passes_and_trains() {
 #[ignore = "needs make"]
 fn a_new_c_plugin_of_each_kind_builds_passes_and_trains() {
     let sandbox = Sandbox::new();
-    for (kind, name) in Kind::ALL.into_iter().zip(["a", "b", "c", "d", "e", "f", "g", "h"]) {
+    for kind in Kind::ALL {
+        let name = &format!("my_{}", kind as u32);
         sandbox.run(&format!("plugin new {name} --kind {kind} --lang c"));
         assert_eq!(succeed(Command::new("make").current_dir(sandbox.path(name))).stderr, "");
         let library = format!("{name}/{DLL_PREFIX}{name}{DLL_SUFFIX}");

@@ -16,7 +16,9 @@ for episode in episodes:
     logits = model(torch.tensor([episode["prompt"] + episode["response"]])).logits[0, len(episode["prompt"]) - 1 :]
     for row, token, words in zip(logits, episode["response"], episode["masks"]):
         if words is not None:
-            allowed = torch.tensor([id // 32 < len(words) and words[id // 32] >> id % 32 & 1 == 1 for id in range(len(row))])
+            allowed = torch.tensor(
+                [id // 32 < len(words) and words[id // 32] >> id % 32 & 1 == 1 for id in range(len(row))]
+            )
             losses.append(-advantage * row.masked_fill(~allowed, -torch.inf).log_softmax(-1)[token])
 torch.stack(losses).mean().backward()
 torch.optim.AdamW(model.parameters(), lr=1e-3, eps=1e-2, weight_decay=0).step()

@@ -11,8 +11,9 @@ use std::sync::OnceLock;
 
 use crate::abi::Growing;
 use crate::{
-    Advantage, AdvantageBatch, Cluster, Curriculum, Group, Kl, KlControl, LossBatch, Pair, Parallel, Params, Plan,
-    Plugin, PolicyLoss, PreferenceLoss, Progress, Report, Response, Result, Reward, Selection, Shaper, Side, Work, abi,
+    Advantage, AdvantageBatch, Cluster, Curriculum, Group, Kl, KlControl, LossBatch, Needs, Pair, Parallel, Params,
+    Plan, Plugin, PolicyLoss, PreferenceLoss, Progress, Report, Response, Result, Reward, Selection, Shaper, Side,
+    Work, abi,
 };
 
 /// A library's descriptors, built on first use and never freed.
@@ -302,8 +303,12 @@ methods! {
             components.push((CStr::from_ptr(name).to_str()?, values));
         }
         let mut roles = Vec::new();
-        for &role in input(raw.roles, raw.sequences) {
-            roles.push(CStr::from_ptr(role).to_str()?);
+        let mut turn_ids = &[][..];
+        if P::NEEDS.contains(Needs::TURNS) {
+            turn_ids = input(raw.turn_ids, tokens);
+            for &role in input(raw.roles, raw.sequences) {
+                roles.push(CStr::from_ptr(role).to_str()?);
+            }
         }
         let batch = AdvantageBatch {
             offsets,
@@ -315,7 +320,7 @@ methods! {
             old_log_probs: input(raw.old_log_probs, tokens),
             sum_pi_squared: input(raw.sum_pi_squared, tokens),
             components: &components,
-            turn_ids: input(raw.turn_ids, tokens),
+            turn_ids,
             roles: &roles,
         };
         plugin.estimate(&batch, output(raw.advantages, tokens), output(raw.returns, tokens))

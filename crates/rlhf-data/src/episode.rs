@@ -128,7 +128,7 @@ impl TokenRewards {
 
 #[derive(Clone, Default)]
 pub struct Score {
-    /// The weighted sum of the rewards, plus the turns' own scores, before shaping.
+    /// The weighted sum of the rewards, including the turns' own scores, before shaping.
     pub value: f64,
     /// Whether a reward failed, in which case `value` is only a substitute.
     pub has_failed: bool,
@@ -228,6 +228,16 @@ impl Episode {
     pub fn total_turn_score(&self) -> f64 {
         let scores = self.sequences().flat_map(|sequence| &sequence.turns).filter_map(|turn| turn.score);
         scores.fold(0.0, |total, score| total + f64::from(score))
+    }
+
+    /// Multiplies the turns' own scores by the weight of the reward that gave them.
+    pub fn scale_turn_scores(&mut self, weight: f32) {
+        for score in self.turns.iter_mut().filter_map(|turn| turn.score.as_mut()) {
+            *score *= weight;
+        }
+        for sequence in &mut self.earlier_sequences {
+            sequence.scale_turn_scores(weight);
+        }
     }
 
     /// Returns `[tokens]`: each turn's own score at its last token, and 0 elsewhere.

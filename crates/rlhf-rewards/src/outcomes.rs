@@ -51,6 +51,14 @@ impl RewardOutput {
         }
         Ok(output)
     }
+
+    /// Raises the score, and also the detail that repeats it.
+    pub(crate) fn add_to_score(&mut self, amount: f64) {
+        self.score += amount;
+        for (_, value) in self.details.iter_mut().filter(|(name, _)| name == "score") {
+            *value += amount;
+        }
+    }
 }
 
 fn as_number(value: &Value) -> Option<f64> {

@@ -33,7 +33,7 @@ impl Rewards {
             match episode.example.row.reward {
                 Some(stored) => episode.score.value = stored,
                 None => {
-                    episode.score.value = episode.total_turn_score();
+                    episode.score.value = 0.0;
                     unscored.push(index);
                 }
             }
@@ -118,7 +118,7 @@ impl RewardTerm {
     fn add_to_score(
         &self,
         episode: &mut Episode,
-        output: RewardOutput,
+        mut output: RewardOutput,
         has_other_terms: bool,
         metric_values: &mut MetricValues,
     ) -> Result<()> {
@@ -126,6 +126,10 @@ impl RewardTerm {
             Scorer::Plugin(reward) => reward.plugin_for_data_source(&episode.example.row).unwrap_or(&self.name),
             _ => &self.name,
         };
+        if matches!(self.scorer, Scorer::Task) {
+            output.add_to_score(episode.total_turn_score());
+            episode.scale_turn_scores(self.weight as f32);
+        }
         let score = &mut episode.score;
         score.value += self.weight * output.score;
         // The score must also be finite as a float32, since token rewards are stored that way.

@@ -100,7 +100,8 @@ impl TrainingJob {
         };
         let rows = row_name(&self.train);
         let held_out = self.val.as_ref().map_or("0 prompts".into(), |val| format!("{} {}", val.count(), row_name(val)));
-        console::note(format!("data: {} {rows}, and {held_out} for validation", self.train.count()));
+        let count = if self.train.is_endless() { "endless".into() } else { self.train.count().to_string() };
+        console::note(format!("data: {count} {rows}, and {held_out} for validation"));
 
         let batch_size = settings.data.batch_size;
         let mut batch = format!("{batch_size} {rows}");

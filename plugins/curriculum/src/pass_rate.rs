@@ -18,6 +18,9 @@ pub struct PassRate {
     threshold: f64,
     /// The pass rate of each row for which it is neither 0 nor 1.
     rates: BTreeMap<u64, f64>,
+    /// The batch and the row of the last group that was added to `rates`. It matters only within a batch, so it is not
+    /// saved.
+    last_added: Option<(u64, u64)>,
 }
 
 impl Plugin for PassRate {
@@ -33,6 +36,7 @@ impl Plugin for PassRate {
             fraction: params.number("fraction", "from 0 to 1", |value| (0.0..=1.0).contains(&value))?,
             threshold: params.number("threshold", "a number", |_| true)?,
             rates: BTreeMap::new(),
+            last_added: None,
         })
     }
 
@@ -69,10 +73,12 @@ impl Curriculum for PassRate {
 
     fn record(&mut self, group: &Group) -> Result<()> {
         let passed = group.scores.iter().filter(|&&score| score > self.threshold).count();
-        if passed == 0 || passed == group.scores.len() {
-            self.rates.remove(&group.row);
-        } else {
+        if (1..group.scores.len()).contains(&passed) {
             self.rates.insert(group.row, passed as f64 / group.scores.len() as f64);
+            self.last_added = Some((group.batch, group.row));
+        } else if self.last_added != Some((group.batch, group.row)) {
+            // With roles, a row has several consecutive groups, and stays if any of them had mixed results.
+            self.rates.remove(&group.row);
         }
         Ok(())
     }

@@ -27,7 +27,8 @@ fn seen_by_estimator(agent: &str) -> Vec<Value> {
     let sandbox = with_tool_calling_model();
     write_agent(&sandbox, agent);
     sandbox.write("spy.py", SPY);
-    sandbox.train("run", &format!("{JOB} agent.path=agent.py --plugin ./spy.py trainer.steps=1"));
+    let step = &sandbox.train("run", &format!("{JOB} agent.path=agent.py --plugin ./spy.py trainer.steps=1"))[0];
+    assert_eq!(number(step, "reward/agent"), number(step, "critic/rewards/mean"));
     json_lines(&sandbox.read("seen.jsonl"))
 }
 

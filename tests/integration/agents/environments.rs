@@ -52,6 +52,12 @@ fn slow_reasoning_gym_never_trains_on_a_held_out_question() {
     assert_eq!(held_out.len(), 256);
     assert!(inputs("train/1.jsonl").iter().all(|input| !held_out.contains(input)));
 
+    // The first task prepares something for each index, and the second one's scorer raises an error for any junk.
+    for task in ["gsm_symbolic", "prime_factorization"] {
+        let job = environment_job("agents", &format!("reasoning-gym:{task}"));
+        let small = "data.max_response_length=4 data.max_prompt_length=4000 data.val_max_samples=2";
+        assert_eq!(number(&sandbox.train(task, &format!("{job} {small}"))[1], "reward/failures"), 0.0);
+    }
     sandbox.run_expecting_error(
         &format!("train {}", environment_job("agents", "reasoning-gym:nope")),
         &["'nope' not registered"],

@@ -135,6 +135,17 @@ fn an_unsupported_or_oversized_schema_is_rejected_and_the_server_goes_on() {
     server.post_json(CHAT, &typed_request(json!({"type": "boolean"})));
 }
 
+#[test]
+fn stored_turns_of_format_version_3_are_trained_on_under_their_grammars() {
+    let sandbox = Sandbox::new();
+    let file = repository("tests/data/v3/trajectories.parquet");
+    let job = format!("model.path=models/qwen2 data.train_files={} data.batch_size=8 trainer.steps=1", file.display());
+    let step = &sandbox.train("run", &format!("{job} --plugin grpo"))[0];
+    assert!((number(step, "rollout_corr/rollout_is_mean") - 1.0).abs() < 1e-4);
+    // The game is zero-sum, but for a score of 0.5 on the first player's turn.
+    assert_eq!(number(step, "roles/a/score") + number(step, "roles/b/score"), 0.5);
+}
+
 /// Writes an agent that asks twice for JSON with this schema, and is rewarded for the digits in it.
 fn write_typed_agent(sandbox: &Sandbox, schema: &Value) {
     write_agent(

@@ -31,7 +31,7 @@ fn assert_same_update(sandbox: &Sandbox, got: &str, want: &str) {
 #[ignore = "needs Python with NumPy"]
 fn each_plugin_kinds_template_passes_the_check_and_trains() {
     let sandbox = with_numpy();
-    for kind in ["reward", "shaper", "advantage", "kl", "kl-control", "policy-loss", "preference-loss"] {
+    for kind in ["reward", "shaper", "advantage", "kl", "kl-control", "policy-loss", "preference-loss", "curriculum"] {
         sandbox.run(&format!("plugin new my-{kind} --kind {kind} --lang python"));
         sandbox.run(&format!("plugin check my-{kind}/my-{kind}.py"));
         train_with(&sandbox, &format!("my-{kind}/my-{kind}.py"), &format!("my-{kind}"));

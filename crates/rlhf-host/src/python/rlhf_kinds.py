@@ -22,7 +22,17 @@ METHODS = {
 }
 # The optional inputs, each with the entry of `needs` that requests it.
 NEEDED_FOR = {"ref_log_probs": "reference", "references": "reference", "turn_ids": "turns", "roles": "turns"} | {
-    name: name for name in ["values", "baselines", "old_log_probs", "sum_pi_squared", "components", "entropy", "tokens", "episodes"]
+    name: name
+    for name in [
+        "values",
+        "baselines",
+        "old_log_probs",
+        "sum_pi_squared",
+        "components",
+        "entropy",
+        "tokens",
+        "episodes",
+    ]
 }
 
 

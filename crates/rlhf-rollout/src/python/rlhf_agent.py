@@ -29,7 +29,8 @@ class Agent:
             if len(classes) != 1:
                 raise TypeError("it needs a function `run(data, base_url, api_key)`, or one class with such a method")
             (self.agent_class,) = classes.values()
-        self.signature = inspect.signature(self.agent_class.run if self.agent_class else self.function)
+        run: Any = self.agent_class.run if self.agent_class else self.function
+        self.signature = inspect.signature(run)
         parameters = self.signature.parameters
         takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         self.takes_server = takes_any_keyword or "base_url" in parameters or "api_key" in parameters

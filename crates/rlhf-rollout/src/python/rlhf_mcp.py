@@ -6,8 +6,14 @@ Each worker connects to a server when it first calls one of its tools, and keeps
 import asyncio
 import contextlib
 import os
+import re
 import sys
 from typing import Any
+
+
+# The SDK reports HTTP's failures as protocol errors with these messages.
+SESSION_EXPIRED = "Session terminated"
+HTTP_FAILURE = "Server returned an error response"
 
 
 class McpServerError(Exception):
@@ -25,12 +31,22 @@ def innermost(error: BaseException) -> BaseException:
     return error
 
 
+def read_variable(reference: "re.Match[str]") -> str:
+    name, default = reference.groups()
+    value = os.environ.get(name, default)
+    if value is None:
+        raise ValueError(
+            f"the file of MCP servers refers to the variable {name}, which is not set or is one of rlhf's keys"
+        )
+    return value
+
+
 def expand_variables(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: expand_variables(each) for key, each in value.items()}
     if isinstance(value, list):
         return [expand_variables(each) for each in value]
-    return os.path.expandvars(value) if isinstance(value, str) else value
+    return re.sub(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}", read_variable, value) if isinstance(value, str) else value
 
 
 class McpServer:
@@ -89,21 +105,32 @@ class McpServer:
     async def while_connected(self, awaitable: Any) -> Any:
         """Awaits a result, unless the connection fails first."""
         result = asyncio.ensure_future(awaitable)
-        await asyncio.wait([result, self.holder], return_when=asyncio.FIRST_COMPLETED)
-        return self.holder.result() if self.holder.done() else result.result()
+        holder = self.holder
+        await asyncio.wait([result, holder], return_when=asyncio.FIRST_COMPLETED)
+        if holder.cancelled():
+            raise McpServerError(f"the MCP server `{self.name}` forgot its session during concurrent calls")
+        return holder.result() if holder.done() else result.result()
 
-    async def call(self, tool: str, arguments: "dict[str, Any]") -> str:
-        from mcp import MCPError
-        from mcp.types import CONNECTION_CLOSED
-
+    async def request_call(self, tool: str, arguments: "dict[str, Any]") -> Any:
         if self.connection is None:
             self.connection = asyncio.get_running_loop().create_future()
             self.holder = asyncio.ensure_future(self.stay_connected(self.connection))
         client = await self.while_connected(self.connection)
+        return await self.while_connected(client.call_tool(tool, arguments))
+
+    async def call(self, tool: str, arguments: "dict[str, Any]", may_reconnect: bool = True) -> str:
+        from mcp import MCPError
+        from mcp.types import CONNECTION_CLOSED, INVALID_REQUEST, PARSE_ERROR
+
         try:
-            result = await self.while_connected(client.call_tool(tool, arguments))
+            result = await self.request_call(tool, arguments)
         except MCPError as error:
-            if error.code == CONNECTION_CLOSED:
+            # The server has forgotten the session, and so has not run the tool.
+            if error.message == SESSION_EXPIRED and may_reconnect:
+                self.holder.cancel()
+                self.connection = None
+                return await self.call(tool, arguments, may_reconnect=False)
+            if error.code in (CONNECTION_CLOSED, INVALID_REQUEST, PARSE_ERROR) or error.message == HTTP_FAILURE:
                 raise McpServerError(f"the MCP server `{self.name}` failed: {error}") from None
             raise McpToolError(str(error)) from None
         text = "\n".join(self.text_of(part, tool) for part in result.content)
@@ -149,6 +176,8 @@ def mcp_tools(config: Any) -> "dict[str, McpTool]":
             continue
         for tool in asyncio.run(server.list_tools()):
             if tool.name in tools:
-                raise ValueError(f"the MCP servers `{tools[tool.name].server.name}` and `{name}` both have `{tool.name}`")
+                raise ValueError(
+                    f"the MCP servers `{tools[tool.name].server.name}` and `{name}` both have `{tool.name}`"
+                )
             tools[tool.name] = McpTool(server, tool)
     return tools

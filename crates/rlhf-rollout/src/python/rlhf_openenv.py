@@ -20,6 +20,10 @@ class AtCapacityError(Exception):
     pass
 
 
+class InvalidActionError(Exception):
+    """The action fits the schema, but not the server's own validation."""
+
+
 class Session:
     """One WebSocket to the server, which holds one instance of the environment."""
 
@@ -43,6 +47,12 @@ class Session:
             return reply["data"]
         if reply["data"].get("code") == "CAPACITY_REACHED":
             raise AtCapacityError
+        # If a validator of the action raises an error, OpenEnv fails to serialize that, and reports this failure instead.
+        is_invalid = (
+            reply["data"].get("code") == "VALIDATION_ERROR" or "serialize unknown type" in reply["data"]["message"]
+        )
+        if kind == "step" and is_invalid:
+            raise InvalidActionError
         raise RuntimeError(f"the server at {self.url} refused `{kind}`: {reply['data']}")
 
     def close(self) -> None:
@@ -55,7 +65,9 @@ def as_text(observation: Any) -> str:
     """Returns an observation as JSON, without its empty fields. A single text field stands for itself."""
     if not isinstance(observation, dict):
         return observation if isinstance(observation, str) else json.dumps(observation, ensure_ascii=False)
-    fields = {name: value for name, value in observation.items() if name != "metadata" and value not in (None, "", [], {})}
+    fields = {
+        name: value for name, value in observation.items() if name != "metadata" and value not in (None, "", [], {})
+    }
     values = list(fields.values())
     return values[0] if len(values) == 1 and isinstance(values[0], str) else json.dumps(fields, ensure_ascii=False)
 
@@ -118,8 +130,12 @@ class OpenEnv:
     def play(self, session: Session, observation: Any, base_url: str, api_key: str) -> Any:
         if self.has_tools:
             tools = session.request("step", data={"type": "list_tools"})["observation"]["tools"]
-            functions = [{"name": t["name"], "description": t["description"], "parameters": t["input_schema"]} for t in tools]
-            options = {"tools": [{"type": "function", "function": function} for function in functions]}
+            functions = [
+                {"name": t["name"], "description": t["description"], "parameters": t["input_schema"]} for t in tools
+            ]
+            options: "dict[str, Any]" = {
+                "tools": [{"type": "function", "function": function} for function in functions]
+            }
             # These servers often put the task in the metadata, having no other field for it.
             text = as_text({**observation, **observation.get("metadata", {})})
         else:
@@ -135,13 +151,16 @@ class OpenEnv:
             if choice["finish_reason"] == "length" or (self.has_tools and not choice["message"].get("tool_calls")):
                 break
             for action, answer in self.actions(choice["message"]):
-                step = session.request("step", data=action)
+                try:
+                    step = session.request("step", data=action)
+                except InvalidActionError:
+                    return {"turn_scores": turn_scores, "done": False, "invalid_action": True}
                 turn_scores[-1] += step["reward"] or 0.0
                 content = (tool_result_text if self.has_tools else as_text)(step["observation"])
                 messages.append({**answer, "content": content})
                 if is_done := step["done"]:
                     break
-        return {"turn_scores": turn_scores, "done": is_done}
+        return {"turn_scores": turn_scores, "done": is_done, "invalid_action": False}
 
     def actions(self, reply: "dict[str, Any]") -> "list[tuple[Any, dict[str, str]]]":
         """Returns each action in a reply, with the fields of the message that will hold its observation."""
@@ -150,6 +169,10 @@ class OpenEnv:
         actions = []
         for call in reply["tool_calls"]:
             function = call["function"]
-            action = {"type": "call_tool", "tool_name": function["name"], "arguments": json.loads(function["arguments"])}
+            action = {
+                "type": "call_tool",
+                "tool_name": function["name"],
+                "arguments": json.loads(function["arguments"]),
+            }
             actions.append((action, {"role": "tool", "tool_call_id": call["id"]}))
         return actions

@@ -9,30 +9,42 @@ HELD_OUT_ROWS = 256
 HELD_OUT_MODULUS = 4
 # This many problems in a row are tried, to find one of the wanted split.
 MAX_ATTEMPTS = 200
+# Some tasks prepare something for each index when they are created, so the size cannot be vast.
+DATASET_SIZE = 2000
 
 
 class ReasoningGym:
     def __init__(self, name: str, setup: "dict[str, Any]") -> None:
         import reasoning_gym
+        from reasoning_gym.composite import DatasetSpec
         from reasoning_gym.utils import SYSTEM_PROMPTS
 
         arguments = dict(setup["environment_args"])
         self.name = name
         self.size = arguments.pop("size", None)
-        # A problem depends on the sum of this seed and its index. The run's seed chooses the indices.
-        arguments.setdefault("seed", 0)
-        self.dataset = reasoning_gym.create_dataset(name, size=2**32, **arguments)
+        self.seed = arguments.pop("seed", 0)
+        if name == "composite":
+            arguments["datasets"] = [
+                DatasetSpec(**{"weight": 1, "config": {}, **each}) for each in arguments["datasets"]
+            ]
+        self.dataset = reasoning_gym.create_dataset(name, size=DATASET_SIZE, seed=self.seed, **arguments)
         system_message = {"role": "system", "content": SYSTEM_PROMPTS["default"]}
         self.system_messages = [] if setup["has_system_prompt"] else [system_message]
 
     def row_counts(self) -> "dict[str, Any]":
         return {"train": self.size, "validation": HELD_OUT_ROWS}
 
+    def entry(self, problem: int) -> Any:
+        """A task generates a problem from the sum of its seed and an index, so moving the seed reaches any number."""
+        index = problem % DATASET_SIZE
+        self.dataset.seed = self.seed + problem - index
+        return self.dataset[index]
+
     def row(self, index: int, seed: int, is_held_out: bool) -> "dict[str, Any]":
         # The held-out set is the same for every seed.
         first = index * MAX_ATTEMPTS if is_held_out else seed
         for problem in range(first, first + MAX_ATTEMPTS):
-            entry = self.dataset[problem]
+            entry = self.entry(problem)
             if (zlib.crc32(entry["question"].encode()) % HELD_OUT_MODULUS == 0) == is_held_out:
                 return {
                     "prompt": [*self.system_messages, {"role": "user", "content": entry["question"]}],
@@ -48,5 +60,12 @@ class ReasoningGym:
 
         tagged = extract_answer(reply)
         answer = reply.strip() if tagged is None else tagged
-        score = self.dataset.score_answer(answer, self.dataset[row["problem"]])
-        return {"score": score, "acc": score >= 1, "has_tags": tagged is not None, "pred": answer}
+        entry = self.entry(row["problem"])
+        details = {"has_tags": tagged is not None, "is_unreadable": False, "pred": answer}
+        try:
+            score = self.dataset.score_answer(answer, entry)
+        except Exception:
+            # Some scorers raise an error for an answer that they cannot parse.
+            score = 0.0
+            details["is_unreadable"] = True
+        return {"score": score, "acc": score >= 1, **details}

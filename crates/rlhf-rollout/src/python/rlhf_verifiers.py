@@ -49,7 +49,9 @@ class DatasetEnvironment:
         for member in getattr(environment, "envs", [environment]):
             if any("Sandbox" in base.__name__ for base in type(member).__mro__):
                 raise ValueError("it runs in a cloud sandbox, which rlhf does not use; choose a local environment")
-        datasets = [each for each in (environment.build_dataset(), environment.build_eval_dataset()) if each is not None]
+        datasets = [
+            each for each in (environment.build_dataset(), environment.build_eval_dataset()) if each is not None
+        ]
         if len(datasets) == 1:
             datasets = [datasets[0].select(indices) for indices in split_rows(len(datasets[0]))]
         self.train, self.held_out = datasets
@@ -63,7 +65,12 @@ class DatasetEnvironment:
     def row(self, index: int, seed: int, is_held_out: bool) -> "dict[str, Any]":
         example = self.example(index, is_held_out)
         location = {"index": index, "is_held_out": is_held_out}
-        return {"prompt": example["prompt"], "data_source": self.name, "ground_truth": example.get("answer"), "example": location}
+        return {
+            "prompt": example["prompt"],
+            "data_source": self.name,
+            "ground_truth": example.get("answer"),
+            "example": location,
+        }
 
     async def run(self, row: "dict[str, Any]", base_url: str, api_key: str, **_: Any) -> Any:
         from verifiers.clients import resolve_client

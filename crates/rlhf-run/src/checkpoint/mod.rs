@@ -15,7 +15,6 @@ use rlhf_data::sha256_of_file;
 use rlhf_dist::ProcessGroup;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 pub use self::identity::Identity;
 pub use self::manifest::Manifest;
@@ -95,7 +94,8 @@ pub(crate) fn save(
 ) -> Result<()> {
     atomic::write_folder(&path(run, state.position.step), world, write_tensors, |partial| {
         let stored = StateFile { version: VERSION, identity: identity.clone(), state: state.clone() };
-        fs::write(partial.join(STATE), serde_json::to_string_pretty(&stored)? + "\n")?;
+        // Indented JSON would give each byte of a plugin's state, such as a replay buffer, a line of its own.
+        fs::write(partial.join(STATE), serde_json::to_string(&stored)? + "\n")?;
         if occasion == Occasion::Timed {
             fs::write(partial.join(TIMED), "")?;
         }
@@ -140,14 +140,17 @@ fn verify(folder: &Path) -> Result<()> {
 }
 
 fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u64,
+    }
     let damaged = || format!("{} is damaged; restore it, or choose another --out", path.display());
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let json: Value = serde_json::from_slice(&bytes).with_context(damaged)?;
-    let version = json["version"].as_u64().with_context(damaged)?;
+    let Versioned { version } = serde_json::from_slice(&bytes).with_context(damaged)?;
     ensure!(
         version == VERSION,
         "{} has format version {version}, and this rlhf reads {VERSION}; upgrade rlhf",
         path.display()
     );
-    serde_json::from_value(json).with_context(damaged)
+    serde_json::from_slice(&bytes).with_context(damaged)
 }

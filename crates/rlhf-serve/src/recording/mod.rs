@@ -122,7 +122,9 @@ impl Recording {
     pub fn ends_at_token_limit(&self) -> bool {
         let state = self.state();
         let last = state.turns.iter().rev().find_map(|turn| Some((turn, turn.delivered_reply()?)));
-        last.is_some_and(|(turn, reply)| reply.finish == FinishReason::Length && reply.tokens.len() == turn.token_budget)
+        last.is_some_and(|(turn, reply)| {
+            reply.finish == FinishReason::Length && reply.tokens.len() == turn.token_budget
+        })
     }
 
     /// Adds a turn for a request, or rejects the request if the episode has reached a limit.
