@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::common::{Sandbox, read_json, tensors};
 
-pub const FAMILIES: [&str; 15] = [
+pub const FAMILIES: [&str; 22] = [
     "llama",
     "qwen2_yarn",
     "mistral",
@@ -27,11 +27,18 @@ pub const FAMILIES: [&str; 15] = [
     "qwen3_5",
     "qwen3_5_moe",
     "lfm2",
+    "olmo2",
+    "granite",
+    "qwen2_moe",
+    "glm4_moe",
+    "glm4_moe_lite",
+    "glm4",
+    "qwen3_next",
 ];
 
 /// Returns whether a family has recurrent layers.
 pub fn is_recurrent(family: &str) -> bool {
-    family.starts_with("qwen3_5") || family == "lfm2"
+    family.starts_with("qwen3_5") || ["lfm2", "qwen3_next"].contains(&family)
 }
 
 /// Generates numbers from -1 to 1, from the top 16 bits of SplitMix64.

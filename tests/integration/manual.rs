@@ -226,7 +226,7 @@ fn the_example_plan_matches_what_the_binary_prints() {
 
 #[test]
 fn every_built_in_plugin_is_documented() {
-    let text = ["algorithms", "curricula", "distributed"].map(|page| read_page(&format!("docs/{page}.md"))).concat();
+    let text = ["algorithms", "curricula", "distributed"].map(|page| read_page(format!("docs/{page}.md"))).concat();
     for plugin in rlhf_host::Registry::search(&[]).unwrap().plugins() {
         assert!(text.contains(&format!("`{}`", plugin.name)), "no page mentions the plugin {}", plugin.name);
     }

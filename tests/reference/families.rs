@@ -10,6 +10,12 @@ use crate::models::{CLOSE, greedy, pack_whole};
 use crate::tiny::{FAMILIES, is_recurrent};
 use crate::{Case, cases, ids, reference};
 
+/// Returns every family, except those that a set in `RLHF_REFERENCE_DIR` is too old to have.
+fn families() -> impl Iterator<Item = &'static str> {
+    let is_own_set = std::env::var_os("RLHF_REFERENCE_DIR").is_none();
+    FAMILIES.into_iter().filter(move |family| is_own_set || reference(&format!("families/{family}")).exists())
+}
+
 /// Returns the first of a family's cases that has this parameter.
 fn case(family: &str, parameter: &str) -> Case {
     cases(&format!("families/{family}/expected.json"), |params| params.get(parameter).is_some()).remove(0)
@@ -22,7 +28,7 @@ fn id_lists(value: &serde_json::Value) -> Vec<Vec<u32>> {
 #[test]
 fn outputs_and_greedy_tokens_match_under_the_configs_of_transformers_4_and_5() {
     let sandbox = Sandbox::with_reference(&reference(""));
-    for family in FAMILIES {
+    for family in families() {
         let folder = sandbox.add_family(family);
         let forward = case(family, "smallest_margin");
         let continued = case(family, "max_new_tokens");
@@ -58,7 +64,7 @@ fn check_update(sandbox: &Sandbox, family: &str, extra: &str) {
 #[test]
 fn the_update_matches() {
     let sandbox = Sandbox::with_reference(&reference(""));
-    for family in FAMILIES {
+    for family in families() {
         check_update(&sandbox, family, "");
         check_update(&sandbox, family, "actor.recompute=true actor.micro_batch_size=3 model.share_prefixes=false");
     }
@@ -68,7 +74,7 @@ fn the_update_matches() {
 #[ignore = "needs MPICH"]
 fn the_update_matches_on_several_ranks() {
     let sandbox = Sandbox::with_reference(&reference("")).with_launcher(LAUNCHERS[0]);
-    for family in FAMILIES {
+    for family in families() {
         check_update(&sandbox, family, "--ranks 2 --plugin fsdp");
         check_update(&sandbox, family, if is_recurrent(family) { "--ranks 2" } else { "--ranks 2 --plugin ulysses" });
     }
@@ -92,7 +98,7 @@ fn layouts(family: &str) -> &'static [&'static str] {
 #[ignore = "needs MPICH"]
 fn the_update_matches_under_tensor_and_expert_parallelism() {
     let sandbox = Sandbox::with_reference(&reference("")).with_launcher(LAUNCHERS[0]);
-    for family in FAMILIES {
+    for family in families() {
         for layout in layouts(family).iter() {
             check_update(&sandbox, family, &format!("--ranks {layout}"));
         }

@@ -18,6 +18,8 @@ fn a_decode_step_is_one_graph_launch_and_the_sampler_agrees_with_the_trainer() {
         ("olmo3", Some(64), &["copy_view"]),
         ("deepseek_v3", None, &["attend_split_any", "matmul_groups_any"]),
         ("qwen3_5_moe", None, &["delta_rule_step", "delta_chunks_bf16", "delta_keys_backward_bf16", "sort_pairs"]),
+        ("glm4", Some(64), &["copy_view"]),
+        ("qwen3_next", None, &["delta_rule_step", "copy_view"]),
         ("lfm2", None, &["convolve_step", "convolve_weight_backward"]),
     ] {
         let sandbox = Sandbox::new().on_emulated_gpu();

@@ -7,10 +7,8 @@ use super::invariants::load;
 use crate::ONLINE;
 use crate::common::{Sandbox, column};
 use crate::runtime::{engine_config, generate, requests, short_prompts};
-use crate::tiny::FAMILIES;
+use crate::tiny::{FAMILIES, is_recurrent};
 use crate::without_timing;
-
-const RECURRENT: [&str; 3] = ["qwen3_5", "qwen3_5_moe", "lfm2"];
 
 /// Samples the same prompts in several rounds, with and without speculation, and asserts that the results are equal.
 /// The temperature changes a little between rounds, so an earlier round's responses are good drafts but not perfect.
@@ -45,7 +43,7 @@ fn every_family_samples_the_same_tokens_and_routes() {
         let config = EngineConfig { graphs: index % 3 == 1, ..engine_config(1.0, 8, 1 << 30) };
         let stats = compare(family, &config, GenerateOptions { record_routes: true, ..GenerateOptions::default() });
         let accepted: usize = stats.iter().map(|stats| stats.accepted_draft_tokens).sum();
-        assert_eq!(accepted == 0, RECURRENT.contains(family), "{family}: {stats:?}");
+        assert_eq!(accepted == 0, is_recurrent(family), "{family}: {stats:?}");
         rejected += stats.iter().map(|stats| stats.draft_tokens).sum::<usize>() - accepted;
     }
     assert!(rejected > 20, "{rejected}");

@@ -27,6 +27,8 @@ pub struct AttentionSpec<'a> {
     /// Whether the query projection also computes a gate for the attention's output.
     pub is_gated: bool,
     pub has_sinks: bool,
+    /// Whether RoPE rotates adjacent pairs, and not the two halves of the rotated elements.
+    pub is_rope_interleaved: bool,
     /// The name of the output projection, if it is not `o_proj`.
     pub output: Option<&'a str>,
 }
@@ -72,7 +74,9 @@ impl<'a> AttentionSpec<'a> {
             is_latent: false,
         };
         let output = b.row_parallel(&name(self.output.unwrap_or("o_proj")), &query, self.output_bias);
-        Mixer::Attention(Attention { projection, is_gated: self.is_gated, attend, output })
+        let interleaved_rotary_size =
+            self.rope.filter(|_| self.is_rope_interleaved).map(|rope| 2 * rope.frequencies.len());
+        Mixer::Attention(Attention { projection, is_gated: self.is_gated, interleaved_rotary_size, attend, output })
     }
 }
 

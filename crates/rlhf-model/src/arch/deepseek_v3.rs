@@ -10,7 +10,9 @@ use crate::arch::config::{Family, Hyperparameters, ModelConfig};
 use crate::arch::experts::MoeSpec;
 use crate::arch::fields::Fields;
 use crate::arch::rope;
-use crate::layers::{CoreAttention, Decoder, Experts, LatentAttention, LatentSizes, Mixer, Norm, RopeTable};
+use crate::layers::{
+    CoreAttention, Decoder, Experts, FeedForward, LatentAttention, LatentSizes, Mixer, Norm, RopeTable,
+};
 use crate::params::form::StoredForm;
 
 pub const FAMILY: Family = Family { read, ..Family::new("deepseek_v3", "DeepseekV3", defaults, build) };
@@ -35,7 +37,7 @@ fn latent_sizes(fields: Fields) -> Result<LatentSizes> {
     Ok(LatentSizes { heads, latent, plain, rotated, value, is_interleaved: fields.is_on("rope_interleave")? })
 }
 
-fn read(fields: Fields) -> Result<Hyperparameters> {
+pub fn read(fields: Fields) -> Result<Hyperparameters> {
     let LatentSizes { heads, latent, plain, rotated, .. } = latent_sizes(fields)?;
     let scale = (rope::attention_scale_factor(fields)? / ((plain + rotated) as f64).sqrt()) as f32;
     let sizes = Hyperparameters::read(Fields(&fields.with([("head_dim", rotated.into())])))?;
@@ -43,9 +45,28 @@ fn read(fields: Fields) -> Result<Hyperparameters> {
 }
 
 fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
+    let dense_layers = config.fields().count("first_k_dense_replace")?.unwrap_or(0);
+    build_with(config, b, |layer| layer < dense_layers)
+}
+
+pub fn build_with(config: &ModelConfig, b: &mut Builder, is_dense: impl Fn(usize) -> bool) -> Result<Decoder> {
     let fields = config.fields();
-    let sizes = latent_sizes(config.fields())?;
+    let sizes = latent_sizes(fields)?;
     config.uniform_window(None)?;
+    let sparse = read_experts(fields)?;
+    let rope = rope::read(fields, sizes.rotated)?;
+    let rank = fields.size("q_lora_rank")?;
+    let bias = fields.is_on("attention_bias")?;
+    b.decoder(|b, layer| {
+        b.block(
+            |b| attention(b, sizes, rank, &rope, bias),
+            |b| if is_dense(layer) { b.dense_mlp(false) } else { sparse(b) },
+        )
+    })
+}
+
+/// Returns the function that builds a layer of routed and shared experts.
+pub fn read_experts(fields: Fields) -> Result<impl Fn(&mut Builder) -> FeedForward> {
     fields.require_value("scoring_func", "sigmoid")?;
     fields.require_value("topk_method", "noaux_tc")?;
     fields.require_value("moe_layer_freq", 1)?;
@@ -63,20 +84,12 @@ fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
         "`n_group` and `topk_group` do not suit its {} experts",
         experts.count
     );
-    let dense_layers = fields.count("first_k_dense_replace")?;
     let shared = fields.required_size("n_shared_experts")?;
-    let sparse = |b: &mut Builder| {
+    Ok(move |b: &mut Builder| {
         let mut layer = experts.build(b);
         layer.router.bias =
             Some(b.tensor_with_forms("mlp.gate.e_score_correction_bias", &[experts.count], vec![StoredForm::Buffer]));
         Experts { shared: Some(b.mlp("mlp.shared_experts", shared * experts.width, false)), ..layer }.into()
-    };
-    let rope = rope::read(fields, sizes.rotated)?;
-    let rank = fields.size("q_lora_rank")?;
-    let bias = fields.is_on("attention_bias")?;
-    b.decoder(|b, layer| {
-        let is_dense = layer < dense_layers.unwrap_or(0);
-        b.block(|b| attention(b, sizes, rank, &rope, bias), |b| if is_dense { b.dense_mlp(false) } else { sparse(b) })
     })
 }
 

@@ -1,7 +1,7 @@
 //! Builds a mixture-of-experts (MoE) layer, and describes how each family stores its experts.
 
 use anyhow::{Result, ensure};
-use rlhf_kernels::{MAX_EXPERTS, Routing};
+use rlhf_kernels::{MAX_EXPERTS, Routing, Scoring};
 
 use crate::arch::builder::Builder;
 use crate::arch::fields::Fields;
@@ -80,6 +80,16 @@ impl MoeSpec {
             shared: None,
             shared_gate: None,
         }
+    }
+
+    /// Builds the layer with Qwen's shared expert, whose output is scaled by a sigmoid gate.
+    pub fn build_with_gated_shared(&self, b: &mut Builder, shared_width: usize) -> Experts {
+        let layer = self.build(b);
+        let shared = b.mlp("mlp.shared_expert", shared_width, false);
+        let linear = b.router_linear("mlp.shared_expert_gate", 1, false);
+        let routing = Routing { scoring: Scoring::Sigmoid, normalises: false, ..Routing::top(1) };
+        let gate = Router { linear, routing, bias: None, experts: 1, index: None };
+        Experts { shared: Some(shared), shared_gate: Some(gate), ..layer }
     }
 
     fn has_bias(&self) -> bool {

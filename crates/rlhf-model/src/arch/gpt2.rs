@@ -52,6 +52,7 @@ fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
             layer: Mixer::Attention(Attention {
                 projection: b.projection("attn", &["c_attn"], &vec![head_columns.clone(); 3], true),
                 is_gated: false,
+                interleaved_rotary_size: None,
                 attend: CoreAttention {
                     heads,
                     norms: None,

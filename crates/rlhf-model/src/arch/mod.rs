@@ -11,19 +11,24 @@ pub mod encoder;
 mod experts;
 pub mod fields;
 mod gemma3;
+mod glm4;
+mod glm4_moe;
 mod gpt2;
 mod gpt_oss;
-mod granitemoe;
+mod granite;
 mod lfm2;
 mod llama;
 mod mistral;
 mod mixtral;
+mod olmo2;
 mod olmo3;
 mod phi3;
 mod qwen2;
+mod qwen2_moe;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_moe;
+mod qwen3_next;
 mod rope;
 mod smollm3;
 
@@ -44,19 +49,26 @@ pub(crate) const DECODERS: &[&Family] = &[
     &deepseek_v3::FAMILY,
     &gemma3::WITH_VISION,
     &gemma3::FAMILY,
+    &glm4::FAMILY,
+    &glm4_moe::FAMILY,
+    &glm4_moe::LITE,
     &gpt_oss::FAMILY,
-    &granitemoe::FAMILY,
+    &granite::FAMILY,
+    &granite::MOE,
     &lfm2::FAMILY,
     &mistral::MINISTRAL,
     &mistral::FAMILY,
     &mixtral::FAMILY,
+    &olmo2::FAMILY,
     &olmo3::FAMILY,
     &phi3::FAMILY,
+    &qwen2_moe::FAMILY,
     &qwen3_5::WITH_VISION,
     &qwen3_5::FAMILY,
     &qwen3_5::MOE_WITH_VISION,
     &qwen3_5::MOE,
     &qwen3_moe::FAMILY,
+    &qwen3_next::FAMILY,
     &smollm3::FAMILY,
 ];
 /// The encoder families, by `model_type`.

@@ -1,14 +1,13 @@
-//! Olmo 3. Most layers have a sliding window, each half of a block has a norm only after it, and the query and key
-//! norms span all heads.
+//! Olmo 3: OLMo 2, with a sliding window on most layers.
 
 use anyhow::Result;
 use serde_json::json;
 
 use crate::arch::builder::Builder;
-use crate::arch::common::{AttentionSpec, QK_NORMS};
+use crate::arch::common::AttentionSpec;
 use crate::arch::config::{Family, ModelConfig};
-use crate::arch::rope;
-use crate::layers::{Decoder, DecoderBlock};
+use crate::arch::{olmo2, rope};
+use crate::layers::Decoder;
 
 pub const FAMILY: Family =
     Family::new("olmo3", "Olmo3", || json!({"rms_norm_eps": 1e-5, "sliding_window": 4096}), build);
@@ -19,11 +18,6 @@ fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     b.decoder(|b, layer| {
         let window = windows[layer];
         let rope = ropes.for_layer(window);
-        let attention =
-            AttentionSpec { window, norms: QK_NORMS, norms_span_heads: true, ..AttentionSpec::read(config, rope)? };
-        Ok(DecoderBlock {
-            mixer: b.sublayer(None, |b| attention.build(b), Some("post_attention_layernorm")),
-            feed_forward: b.sublayer(None, |b| b.dense_mlp(false), Some("post_feedforward_layernorm")),
-        })
+        Ok(olmo2::block(b, AttentionSpec { window, ..AttentionSpec::read(config, rope)? }))
     })
 }

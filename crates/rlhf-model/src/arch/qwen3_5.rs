@@ -2,7 +2,7 @@
 //! weight`.
 
 use anyhow::{Result, ensure};
-use rlhf_kernels::{DeltaHeads, NormKind, Routing, Scoring};
+use rlhf_kernels::{DeltaHeads, NormKind};
 use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
@@ -11,7 +11,7 @@ use crate::arch::config::{Family, Hyperparameters, ModelConfig};
 use crate::arch::experts::{MoeSpec, PER_EXPERT, STACKED};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
-use crate::layers::{Convolution, Decoder, DeltaNet, Experts, FeedForward, Mixer, Norm, Router};
+use crate::layers::{Convolution, Decoder, DeltaNet, DeltaProjections, FeedForward, Mixer, Norm};
 use crate::params::AxisPartition;
 
 pub const FAMILY: Family = Family { carried: &["mtp."], ..Family::new("qwen3_5_text", "Qwen3_5", defaults, build) };
@@ -21,7 +21,7 @@ pub const MOE: Family =
 pub const WITH_VISION: Family = FAMILY.with_vision("qwen3_5", &["visual.", "mtp."]);
 pub const MOE_WITH_VISION: Family = MOE.with_vision("qwen3_5_moe", &["visual.", "mtp."]);
 
-fn defaults() -> Value {
+pub fn defaults() -> Value {
     json!({
         "max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4,
         "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
@@ -35,7 +35,7 @@ fn read_moe(fields: Fields) -> Result<Hyperparameters> {
 }
 
 fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
-    build_with(config, b, |b| b.dense_mlp(false))
+    build_with(config, b, DeltaProjections::Separate, |b, _| b.dense_mlp(false))
 }
 
 fn build_moe(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
@@ -43,20 +43,17 @@ fn build_moe(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     config.fields().require_flag("norm_topk_prob", true)?;
     let experts = MoeSpec::read(config.fields(), ["num_experts"; 2], "moe_intermediate_size")?;
     let experts = MoeSpec { storages: &[STACKED, PER_EXPERT], ..experts };
-    build_with(config, b, |b| {
-        let layer = experts.build(b);
-        let shared = b.mlp("mlp.shared_expert", config.intermediate, false);
-        let linear = b.router_linear("mlp.shared_expert_gate", 1, false);
-        let routing = Routing { scoring: Scoring::Sigmoid, normalises: false, ..Routing::top(1) };
-        let gate = Router { linear, routing, bias: None, experts: 1, index: None };
-        Experts { shared: Some(shared), shared_gate: Some(gate), ..layer }.into()
+    build_with(config, b, DeltaProjections::Separate, |b, _| {
+        experts.build_with_gated_shared(b, config.intermediate).into()
     })
 }
 
-fn build_with(
+/// `feed_forward` builds that layer of the block with each index.
+pub fn build_with(
     config: &ModelConfig,
     b: &mut Builder,
-    feed_forward: impl Fn(&mut Builder) -> FeedForward,
+    projections: DeltaProjections,
+    feed_forward: impl Fn(&mut Builder, usize) -> FeedForward,
 ) -> Result<Decoder> {
     let fields = config.fields();
     let rope = rope::read_partial(config.fields(), config.heads.size)?;
@@ -80,27 +77,36 @@ fn build_with(
     b.norm_offset = 1.0;
     b.decoder(|b, layer| {
         b.block(
-            |b| if is_recurrent[layer] { delta_net(b, heads, taps) } else { attention.build(b) },
-            |b| feed_forward(b),
+            |b| if is_recurrent[layer] { delta_net(b, heads, taps, projections) } else { attention.build(b) },
+            |b| feed_forward(b, layer),
         )
     })
 }
 
-fn delta_net(b: &mut Builder, heads: DeltaHeads, taps: usize) -> Mixer {
-    let value_heads = b.partition(heads.value);
-    let key_heads = value_heads.kv_heads(heads.key);
+fn delta_net(b: &mut Builder, heads: DeltaHeads, taps: usize, projections: DeltaProjections) -> Mixer {
+    let group_size = heads.value / heads.key;
+    let (key_heads, value_heads) = match projections {
+        DeltaProjections::Separate => (b.partition(heads.value).kv_heads(heads.key), b.partition(heads.value)),
+        // A rank takes whole groups, since each is one range of a fused matrix.
+        DeltaProjections::GroupedByKeyHead => (b.partition(heads.key), b.partition(heads.key).times(group_size)),
+    };
     let keys = key_heads.times(heads.key_size);
     let values = value_heads.times(heads.value_size);
     let channels = AxisPartition::chain(&[keys.clone(), keys, values.clone()]);
-    let widths = [channels.clone(), values.clone(), value_heads.clone(), value_heads.clone()];
+    let projection = match projections {
+        DeltaProjections::Separate => {
+            let widths = [channels.clone(), values.clone(), value_heads.clone(), value_heads.clone()];
+            b.projection("linear_attn", &["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"], &widths, false)
+        }
+        DeltaProjections::GroupedByKeyHead => {
+            let widths = [key_heads.times(2 * (heads.key_size + group_size * heads.value_size)), value_heads.times(2)];
+            b.projection("linear_attn", &["in_proj_qkvz", "in_proj_ba"], &widths, false)
+        }
+    };
     Mixer::DeltaNet(DeltaNet {
         heads: DeltaHeads { key: key_heads.local_length(), value: value_heads.local_length(), ..heads },
-        projection: b.projection(
-            "linear_attn",
-            &["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"],
-            &widths,
-            false,
-        ),
+        projection,
+        projections,
         convolution: Convolution {
             weight: b.partitioned_tensor("linear_attn.conv1d.weight", &channels, &[1, taps]),
             bias: None,

@@ -25,10 +25,15 @@ fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     let attention = AttentionSpec { norms: QK_NORMS, window, ..AttentionSpec::read(config, &rope)? };
     let mut experts = MoeSpec::read(fields, ["num_experts", "num_local_experts"], "moe_intermediate_size")?;
     experts.routing.normalises = fields.is_on("norm_topk_prob")?;
-    let step = fields.size("decoder_sparse_step")?.unwrap_or(1);
-    let dense = fields.counts("mlp_only_layers")?.unwrap_or_default();
+    let is_sparse = sparse_layers(config)?;
     b.decoder(|b, layer| {
-        let is_sparse = (layer + 1).is_multiple_of(step) && !dense.contains(&layer);
-        b.block(|b| attention.build(b), |b| if is_sparse { experts.build(b).into() } else { b.dense_mlp(false) })
+        b.block(|b| attention.build(b), |b| if is_sparse[layer] { experts.build(b).into() } else { b.dense_mlp(false) })
     })
+}
+
+/// Returns whether each layer has experts.
+pub fn sparse_layers(config: &ModelConfig) -> Result<Vec<bool>> {
+    let step = config.fields().size("decoder_sparse_step")?.unwrap_or(1);
+    let dense = config.fields().counts("mlp_only_layers")?.unwrap_or_default();
+    Ok((0..config.layers).map(|layer| (layer + 1).is_multiple_of(step) && !dense.contains(&layer)).collect())
 }

@@ -17,6 +17,8 @@ pub(crate) struct Attention {
     /// Whether the query projection also gives an output gate. Each head's query is then followed by as many gate
     /// logits.
     pub is_gated: bool,
+    /// If RoPE rotates adjacent pairs, as in GLM, this is the number of rotated elements in each head.
+    pub interleaved_rotary_size: Option<usize>,
     pub attend: CoreAttention,
     pub output: Linear,
 }
@@ -34,7 +36,7 @@ impl Attention {
         let heads = self.attend.heads;
         let mut projection = self.projection.clone();
         let mut biases = [None, None, None];
-        if !projection.is_fused() && !self.is_gated {
+        if !projection.is_fused() && !self.is_gated && self.interleaved_rotary_size.is_none() {
             // A decode step adds these biases in the kernel that writes the KV cache. A layer with a LoRA adapter keeps
             // its bias, which must be added before the adapter's product.
             for (bias, linear) in biases.iter_mut().zip(&mut projection.linears) {
@@ -43,13 +45,17 @@ impl Attention {
                 }
             }
         }
-        let [mut query, key, value] = into_array(pass.project(&projection, &x)?)?;
+        let [mut query, mut key, value] = into_array(pass.project(&projection, &x)?)?;
         drop(x);
         let mut gate = None;
         if self.is_gated {
             let halves = query.reshape(((), heads.query, 2 * heads.size))?;
             query = pass.flatten(halves.narrow(2, 0, heads.size)?)?;
             gate = Some(pass.flatten(halves.narrow(2, heads.size, heads.size)?)?);
+        }
+        if let Some(rotated) = self.interleaved_rotary_size {
+            query = pass.concatenate(&split_pairs(&query, heads.size, rotated)?)?.flatten_from(1)?;
+            key = pass.concatenate(&split_pairs(&key, heads.size, rotated)?)?.flatten_from(1)?;
         }
         let (attended, core) = pass.attend(&self.attend, Qkv { query, key, value }, biases)?;
         let gated = match &gate {
@@ -77,7 +83,7 @@ impl Attention {
         let d_gated = self.output.backward(rt, back.grads, &layout.select_output_rows(rt, &gated)?, d_y, None)?;
         let d_gated = layout.select_backward(rt, d_gated, attended.dim(0)?)?;
         let Some(gate) = gate else {
-            let d = self.attend.backward(back, &core, &d_gated)?;
+            let d = self.attend_backward(back, &core, &d_gated)?;
             return self.projection.backward(rt, back.grads, &x()?, &[d.query, d.key, d.value]);
         };
 
@@ -86,14 +92,46 @@ impl Attention {
         let d_attended = rt.kernels.convert(&attended, attended.dtype())?;
         rt.kernels.activate_backward(Activation::Sigmoid, &d_gated, &gate, Some(&d_attended))?;
         let d_gate = d_gated;
-        let d = self.attend.backward(back, &core, &d_attended)?;
+        let d = self.attend_backward(back, &core, &d_attended)?;
         let by_head = |d: &Tensor| d.reshape(((), self.attend.heads.query, self.attend.heads.size));
         let d_query_and_gate = concatenate(&[by_head(&d.query)?, by_head(&d_gate)?])?.flatten_from(1)?;
         self.projection.backward(rt, back.grads, &x()?, &[d_query_and_gate, d.key, d.value])
+    }
+
+    fn attend_backward(&self, back: BackwardContext, core: &CoreAttentionSaved, d_attended: &Tensor) -> Result<Qkv> {
+        let mut d = self.attend.backward(back, core, d_attended)?;
+        if let Some(rotated) = self.interleaved_rotary_size {
+            d.query = join_pairs(&d.query, self.attend.heads.size, rotated)?;
+            d.key = join_pairs(&d.key, self.attend.heads.size, rotated)?;
+        }
+        Ok(d)
     }
 
     pub fn saved_width(&self) -> usize {
         let heads = self.attend.heads;
         2 * (heads.query_width() + heads.key_width()) + usize::from(self.is_gated) * 2 * heads.query_width()
     }
+}
+
+/// Returns views of each head of `x [tokens, heads × size]`: the first elements of its rotated pairs, the second elements,
+/// and the rest. The kernels rotate the halves that these form. Reordering queries and keys alike changes no score.
+fn split_pairs(x: &Tensor, size: usize, rotated: usize) -> Result<Vec<Tensor>> {
+    let tokens = x.dim(0)?;
+    let pairs = x.reshape((tokens, (), size / 2, 2))?.narrow(2, 0, rotated / 2)?;
+    let mut parts = vec![pairs.narrow(3, 0, 1)?.squeeze(3)?, pairs.narrow(3, 1, 1)?.squeeze(3)?];
+    if rotated < size {
+        parts.push(x.reshape((tokens, (), size))?.narrow(2, rotated, size - rotated)?);
+    }
+    Ok(parts)
+}
+
+/// The inverse of [`split_pairs`].
+fn join_pairs(x: &Tensor, size: usize, rotated: usize) -> Result<Tensor> {
+    let by_head = x.reshape((x.dim(0)?, (), size))?;
+    let halves = by_head.narrow(2, 0, rotated)?.reshape((x.dim(0)?, (), 2, rotated / 2))?;
+    let mut parts = vec![halves.t()?.flatten_from(2)?];
+    if rotated < size {
+        parts.push(by_head.narrow(2, rotated, size - rotated)?);
+    }
+    Ok(concatenate(&parts)?.flatten_from(1)?)
 }

@@ -8,7 +8,7 @@
 use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_kernels::Activation::Silu;
-use rlhf_kernels::{CacheKind, DeltaHeads, DeltaInput, DeltaParameterGradients};
+use rlhf_kernels::{CacheKind, DeltaHeads, DeltaInput, DeltaParameterGradients, concatenate};
 
 use crate::layers::convolution::Convolution;
 use crate::layers::forward::Forward;
@@ -19,10 +19,20 @@ use crate::layers::projection::{Projection, into_array};
 use crate::layers::runtime::Runtime;
 use crate::params::ParamId;
 
+/// How the results of the input projection are laid out.
+#[derive(Clone, Copy)]
+pub(crate) enum DeltaProjections {
+    /// There are four: the queries, keys and values together; the gate; the strength; and the interval.
+    Separate,
+    /// There are two, each in groups of one key head and its value heads. A group of the first has the query, key, values
+    /// and gate, and a group of the second has the strengths and intervals.
+    GroupedByKeyHead,
+}
+
 pub(crate) struct DeltaNet {
     pub heads: DeltaHeads,
-    /// Projects to four results: the queries, keys and values together; the gate; the strength; and the interval.
     pub projection: Projection,
+    pub projections: DeltaProjections,
     pub convolution: Convolution,
     /// `[value heads]`, as is `interval_bias`.
     pub log_rate: ParamId,
@@ -59,8 +69,45 @@ impl DeltaNet {
         }
     }
 
+    /// Returns the queries, keys and values together; the gate; the strength; and the interval.
+    fn project(&self, pass: &mut impl Forward, x: &Tensor) -> Result<[Tensor; 4]> {
+        let results = pass.project(&self.projection, x)?;
+        if let DeltaProjections::Separate = self.projections {
+            return into_array(results);
+        }
+        let DeltaHeads { key: groups, value, key_size, value_size } = self.heads;
+        let group_size = value / groups;
+        let values_size = group_size * value_size;
+        let mut take = |result: usize, start: usize, width: usize| {
+            pass.flatten(results[result].reshape((x.dim(0)?, groups, ()))?.narrow(2, start, width)?)
+        };
+        let qkv = [take(0, 0, key_size)?, take(0, key_size, key_size)?, take(0, 2 * key_size, values_size)?];
+        let gate = take(0, 2 * key_size + values_size, values_size)?;
+        let strength = take(1, 0, group_size)?;
+        let interval = take(1, group_size, group_size)?;
+        let qkv = qkv.iter().map(|part| part.unsqueeze(1)).collect::<Result<Vec<_>, _>>()?;
+        Ok([pass.concatenate(&qkv)?.flatten_from(1)?, gate, strength, interval])
+    }
+
+    /// Converts the gradients of what [`project`](Self::project) returns to those of the projection's results.
+    fn project_backward(&self, d: [Tensor; 4]) -> Result<Vec<Tensor>> {
+        if let DeltaProjections::Separate = self.projections {
+            return Ok(d.into());
+        }
+        let [qkv, gate, strength, interval] = d;
+        let keys_width = self.heads.key * self.heads.key_size;
+        let query = qkv.narrow(1, 0, keys_width)?;
+        let key = qkv.narrow(1, keys_width, keys_width)?;
+        let value = qkv.narrow(1, 2 * keys_width, self.heads.value_width())?;
+        let grouped = |parts: &[Tensor]| {
+            let by_group = parts.iter().map(|part| part.reshape((part.dim(0)?, self.heads.key, ())));
+            concatenate(&by_group.collect::<Result<Vec<_>, _>>()?)?.flatten_from(1)
+        };
+        Ok(vec![grouped(&[query, key, value, gate])?, grouped(&[strength, interval])?])
+    }
+
     pub fn forward(&self, pass: &mut impl Forward, x: Tensor) -> Result<(Tensor, DeltaNetSaved)> {
-        let [qkv, gate, strength, interval] = into_array(pass.project(&self.projection, &x)?)?;
+        let [qkv, gate, strength, interval] = self.project(pass, &x)?;
         let convolved = self.convolution.forward(pass, &qkv)?;
         let activated = pass.activate(Silu, &convolved, None)?;
         let delta_output = pass.delta_rule(&self.delta_input(pass.runtime(), activated, &strength, &interval))?;
@@ -99,7 +146,8 @@ impl DeltaNet {
         let d_convolved = d_input.qkv;
         rt.kernels.activate_backward(Silu, &d_convolved, &convolved, None)?;
         let d_qkv = self.convolution.backward(back, &qkv, &d_convolved)?;
-        self.projection.backward(rt, back.grads, &x()?, &[d_qkv, d_gate, d_input.strength, d_input.interval])
+        let d_results = self.project_backward([d_qkv, d_gate, d_input.strength, d_input.interval])?;
+        self.projection.backward(rt, back.grads, &x()?, &d_results)
     }
 
     pub fn saved_width(&self) -> usize {

@@ -33,7 +33,7 @@ pub(crate) use self::block::{BlockSaved, DecoderBlock, PostOp, Sublayer};
 pub(crate) use self::convolution::{Convolution, ShortConvolution};
 pub(crate) use self::core_attention::{CoreAttention, CoreAttentionSaved};
 pub(crate) use self::decoder::{Decoder, RopeTable};
-pub(crate) use self::delta_net::DeltaNet;
+pub(crate) use self::delta_net::{DeltaNet, DeltaProjections};
 pub(crate) use self::embedding::Embedding;
 pub(crate) use self::expert_parallel::LocalExperts;
 pub(crate) use self::experts::{Experts, GroupedLinear, PackedDispatch};

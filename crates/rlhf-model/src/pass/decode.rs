@@ -216,12 +216,14 @@ impl Forward for DecodeStep<'_> {
         if group.size() > 1 { self.emit_collective(move || group.all_reduce_in_place(&x)) } else { Ok(()) }
     }
 
-    /// Uses one fused GEMM if the weights are adjacent in memory.
+    /// Uses one fused GEMM if the weights are adjacent in memory, and there are no biases to add.
     fn project(&mut self, projection: &Projection, x: &Tensor) -> Result<Vec<Tensor>> {
         let first = &projection.linears[0];
         let fused = if projection.is_fused() {
             self.linear(first, x)?
-        } else if let Some(weight) = self.model.params.fused_weight(first.weight) {
+        } else if let Some(weight) = self.model.params.fused_weight(first.weight)
+            && projection.linears.iter().all(|linear| linear.bias.is_none())
+        {
             let b = weight.t()?;
             self.compute((self.rows, b.columns()?), |c| Op::Matmul { c, a: x.clone(), b })?
         } else {

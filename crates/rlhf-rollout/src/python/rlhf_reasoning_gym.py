@@ -25,7 +25,7 @@ class ReasoningGym:
         self.seed = arguments.pop("seed", 0)
         if name == "composite":
             arguments["datasets"] = [
-                DatasetSpec(**{"weight": 1, "config": {}, **each}) for each in arguments["datasets"]
+                DatasetSpec(**{"weight": 1, "config": {}, **each}) for each in arguments.get("datasets", [])
             ]
         self.dataset = reasoning_gym.create_dataset(name, size=DATASET_SIZE, seed=self.seed, **arguments)
         system_message = {"role": "system", "content": SYSTEM_PROMPTS["default"]}

@@ -56,6 +56,7 @@ impl Axis {
         match (kind, value) {
             (Kind::Shaper, NONE) => inputs.overrides.push("plugins.shapers=[]".into()),
             (Kind::Parallel, NONE) => inputs.overrides.push("plugins.parallel=[]".into()),
+            (Kind::Curriculum, NONE) => inputs.overrides.push("plugins.curriculum=null".into()),
             (Kind::Kl, NONE) => inputs.overrides.push("algorithm.kl_in_loss=false".into()),
             _ => {
                 let spec: PluginSpec = value.parse()?;

@@ -50,13 +50,13 @@ def compact(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    args, rng = cli(__doc__)
+    args, rng = cli(__doc__, only="families to write, separated by commas; by default all")
     full.random_weight = seeded_weight
     root = args.out / "families"
     rows = full.trajectories(rng)
     root.mkdir(exist_ok=True)
     full.pq.write_table(full.pa.Table.from_pylist(rows), root / "trajectories.parquet")
     (root / "overrides.txt").write_text("\n".join(full.overrides(full.SETTINGS)) + "\n")
-    for name, family in full.FAMILIES.items():
-        full.record(root / name, family, rows, np.random.default_rng([args.seed, zlib.crc32(name.encode())]))
+    for name in args.only.split(",") if args.only else full.FAMILIES:
+        full.record(root / name, full.FAMILIES[name], rows, np.random.default_rng([args.seed, zlib.crc32(name.encode())]))
         compact(root / name)

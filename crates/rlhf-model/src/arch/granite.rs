@@ -1,5 +1,5 @@
-//! Granite MoE: Llama with experts, and with constant multipliers on the embedding, the attention scores, each residual
-//! branch and the logits.
+//! Granite, dense or MoE: Llama with constant multipliers on the embedding, the attention scores, each residual branch and
+//! the logits.
 
 use anyhow::Result;
 use rlhf_kernels::Heads;
@@ -11,10 +11,11 @@ use crate::arch::config::{Family, Hyperparameters, ModelConfig};
 use crate::arch::experts::{ExpertStorage, MoeSpec};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
-use crate::layers::{Decoder, PostOp};
+use crate::layers::{Decoder, FeedForward, PostOp};
 
-pub const FAMILY: Family =
-    Family { read, ..Family::new("granitemoe", "GraniteMoe", || json!({"num_experts_per_tok": 2}), build) };
+pub const FAMILY: Family = Family { read, ..Family::new("granite", "Granite", || json!({}), build) };
+pub const MOE: Family =
+    Family { read, ..Family::new("granitemoe", "GraniteMoe", || json!({"num_experts_per_tok": 2}), build_moe) };
 
 fn read(fields: Fields) -> Result<Hyperparameters> {
     let sizes = Hyperparameters::read(fields)?;
@@ -26,18 +27,31 @@ fn multiplier(fields: Fields, key: &str) -> Result<f32> {
 }
 
 fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
-    let fields = config.fields();
-    let rope = rope::read(config.fields(), config.heads.size)?;
-    let attention = AttentionSpec { window: config.uniform_window(None)?, ..AttentionSpec::read(config, &rope)? };
+    let bias = config.fields().is_on("mlp_bias")?;
+    build_with(config, b, |b| b.dense_mlp(bias))
+}
+
+fn build_moe(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     let experts = MoeSpec {
         module: "block_sparse_moe",
         router: "router.layer",
         storages: &[ExpertStorage::Stacked(["input_linear.weight", "output_linear.weight"])],
-        ..MoeSpec::read(fields, ["num_local_experts"; 2], "intermediate_size")?
+        ..MoeSpec::read(config.fields(), ["num_local_experts"; 2], "intermediate_size")?
     };
+    build_with(config, b, |b| experts.build(b).into())
+}
+
+fn build_with(
+    config: &ModelConfig,
+    b: &mut Builder,
+    feed_forward: impl Fn(&mut Builder) -> FeedForward,
+) -> Result<Decoder> {
+    let fields = config.fields();
+    let rope = rope::read(fields, config.heads.size)?;
+    let attention = AttentionSpec { window: config.uniform_window(None)?, ..AttentionSpec::read(config, &rope)? };
     let residual = multiplier(fields, "residual_multiplier")?;
     let mut decoder = b.decoder(|b, _| {
-        let mut block = b.block(|b| attention.build(b), |b| experts.build(b).into())?;
+        let mut block = b.block(|b| attention.build(b), &feed_forward)?;
         block.mixer.after = PostOp::Scale(residual);
         block.feed_forward.after = PostOp::Scale(residual);
         Ok(block)
