@@ -30,8 +30,8 @@ def main() -> None:
         samples = Path(folder) / "samples.parquet"
         prompts = [f"data.train_files={args.data / 'train.parquet'}", f"data.train_max_samples={RESPONSES}"]
         measure(binary, "rollout", *common, *prompts, "--out", samples)
-        step = f"data.train_files={samples} data.batch_size={RESPONSES} model.lora_rank=16 actor.recompute=false trainer.steps=1"
-        step += " checkpoint.at_end=false --plugin reinforce_plus_plus"
+        step = f"data.train_files={samples} data.batch_size={RESPONSES} model.lora_rank=16 trainer.steps=1"
+        step += " actor.recompute=false checkpoint.at_end=false --plugin reinforce_plus_plus"
         for name, settings in FORMATS.items():
             with tempfile.TemporaryDirectory() as out:
                 peak_gb = measure(binary, "train", *common, *step.split(), *settings, "--out", out).peak_gb

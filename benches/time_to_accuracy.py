@@ -17,7 +17,7 @@ from compare import PEERS, build, json_lines, print_row
 
 ROOT = PEERS.parents[1]
 TARGET = 0.5
-STEPS = 80
+STEPS = 60
 VAL_EVERY = 10
 VAL_ROWS = 128
 ACCURACY = "val-core/needle_haystack/acc/mean@1"
@@ -95,13 +95,13 @@ def main() -> None:
     print_row(
         "Trainer", "Seed", "Steps to 50%", "Seconds to 50%", "Seconds a step", "Exact answers", "Names the right person"
     )
-    for seed in range(args.seeds):
-        for curriculum in ["none", "pass_rate"]:
+    with tempfile.TemporaryDirectory() as folder:
+        print_row("TRL", "", *run_trl(args.precision, Path(folder)))
+    for curriculum in ["none", "pass_rate"]:
+        for seed in range(args.seeds):
             settings = [f"seed={seed}", f"precision={args.precision}", f"plugins.curriculum={curriculum}"]
             with tempfile.TemporaryDirectory() as folder:
                 print_row(f"rlhf, {curriculum}", str(seed), *run_rlhf(binary, settings, Path(folder)))
-    with tempfile.TemporaryDirectory() as folder:
-        print_row("TRL", "", *run_trl(args.precision, Path(folder)))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,10 @@ def exact_match(completions: list, ground_truth: list[str], **_) -> list[float]:
     return [float(c[0]["content"].strip().lower() == truth.lower()) for c, truth in zip(completions, ground_truth)]
 
 
+def truncation_penalty(completion_ids: list[list[int]], **_) -> list[float]:
+    return [-float(ids[-1] != trainer.processing_class.eos_token_id) for ids in completion_ids]
+
+
 class Validation(TrainerCallback):
     def on_step_end(self, _, state, control, model, processing_class, **__) -> None:
         if state.global_step % args.val_every:
@@ -66,6 +70,7 @@ with tempfile.TemporaryDirectory() as out:
         disable_tqdm=True,
     )
     callbacks = [StepTimer(), Validation()]
-    trainer = GRPOTrainer(args.model, exact_match, config, Dataset.from_json(args.train), callbacks=callbacks)
+    rewards = [exact_match, truncation_penalty]
+    trainer = GRPOTrainer(args.model, rewards, config, Dataset.from_json(args.train), callbacks=callbacks)
     trainer.remove_callback(PrinterCallback)
     trainer.train()

@@ -14,10 +14,12 @@ rollout:
   n: 8
 plugins:
   advantage: grpo
+  # Hardly any of the first replies is just a name. This teaches the model to be brief, after which some are.
+  shapers: [truncation_penalty]
 actor:
   lr: 2.0e-5
 trainer:
-  steps: 80
+  steps: 60
 guard:
   # At first the model answers in whole sentences, which are cut off.
   max_truncated: 1

@@ -65,11 +65,11 @@ pub struct AdvantageBatch<'a> {
     /// The name and the `[sequences]` values of each reward component. The components are the score, the details that
     /// the reward reported, and each shaper's contribution.
     pub components: &'a [(&'a str, &'a [f32])],
-    /// `[tokens]`: the index of each token's turn within its sequence, from 0. The masked tokens after a reply belong to
-    /// its turn. It is empty without [`Needs::TURNS`](crate::Needs::TURNS).
+    /// `[tokens]`: the index of each token's turn within its sequence, from 0. The masked tokens after a reply belong
+    /// to its turn. It is empty without [`Needs::TURNS`](crate::Needs::TURNS).
     pub turn_ids: &'a [u32],
-    /// `[sequences]`: the role that the policy played, which is empty unless the agent scores roles. It is empty without
-    /// [`Needs::TURNS`](crate::Needs::TURNS).
+    /// `[sequences]`: the role that the policy played, which is empty unless the agent scores roles. It is empty
+    /// without [`Needs::TURNS`](crate::Needs::TURNS).
     pub roles: &'a [&'a str],
 }
 

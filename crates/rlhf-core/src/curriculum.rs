@@ -19,8 +19,8 @@ pub trait Curriculum: Plugin {
         Ok(())
     }
 
-    /// Returns the [`episodes`](Group::episodes) of up to `batch_size` earlier groups, to train on after the batch's own.
-    /// The host calls it only if the plugin declares [`Needs::EPISODES`](crate::Needs::EPISODES).
+    /// Returns the [`episodes`](Group::episodes) of up to `batch_size` earlier groups, to train on after the batch's
+    /// own. The host calls it only if the plugin declares [`Needs::EPISODES`](crate::Needs::EPISODES).
     fn replay(&mut self, _selection: &Selection) -> Result<Vec<Vec<u8>>> {
         Ok(Vec::new())
     }

@@ -311,8 +311,8 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// Returns the sequences that the model runs on: for each episode, its earlier sequences with their turns' scores as
-    /// rewards, and then the episode itself.
+    /// Returns the sequences that the model runs on: for each episode, its earlier sequences with their turns' scores
+    /// as rewards, and then the episode itself.
     pub fn sequences(&self) -> Cow<'_, [Episode]> {
         if self.episodes.iter().all(|episode| episode.earlier_sequences.is_empty()) {
             return Cow::Borrowed(&self.episodes);

@@ -14,7 +14,8 @@ use crate::python::PythonPlugin;
 use crate::watchdog::Watchdog;
 use crate::{Descriptor, PluginOrigin, PluginTimeout, suggestion};
 
-/// An instance of a plugin. The calls that are specific to each kind are in `calls.rs`, `curriculum.rs` and `parallel.rs`.
+/// An instance of a plugin. The calls that are specific to each kind are in `calls.rs`, `curriculum.rs` and
+/// `parallel.rs`.
 pub struct Instance {
     descriptor: Descriptor,
     /// The value of each of the descriptor's parameters.
@@ -88,8 +89,8 @@ impl Instance {
         Ok(())
     }
 
-    /// Seeds a Python plugin's random numbers from `step`, in place of its floating-point inputs. It is for a plugin that
-    /// is called once in each step.
+    /// Seeds a Python plugin's random numbers from `step`, in place of its floating-point inputs. It is for a plugin
+    /// that is called once in each step.
     pub fn set_step(&mut self, step: usize) {
         if let Some(python) = &mut self.python {
             python.step = Some(step);

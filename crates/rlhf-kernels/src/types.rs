@@ -257,8 +257,8 @@ pub struct TopRequest {
 /// Tokens with their log-probabilities, the most likely first. Ties go to the lower id.
 pub type TopTokens = Vec<(u32, f32)>;
 
-/// The tokens that constrained decoding allows. Token `i` has bit `i % 32` of word `i / 32`, and any token past the last
-/// word is not allowed.
+/// The tokens that constrained decoding allows. Token `i` has bit `i % 32` of word `i / 32`, and any token past the
+/// last word is not allowed.
 pub type TokenMask = Vec<u32>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

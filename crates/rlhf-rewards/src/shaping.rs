@@ -9,7 +9,8 @@ use crate::rewards::Rewards;
 
 impl Rewards {
     /// Puts each turn's own score on its last token, and the rest of the episode's score on the last trained token. The
-    /// shapers then change those token rewards. Each shaper's change to the total is recorded as a detail of the score and as a metric.
+    /// shapers then change those token rewards. Each shaper's change to the total is recorded as a detail of the score
+    /// and as a metric.
     pub fn shape(
         &mut self,
         episodes: &mut [Episode],

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use rlhf_data::{Conversation, Episode, Tokenizer, TurnSpan};
 
-/// Returns an episode for each role of each episode, with those of one row and role next to each other. If no episode has
-/// scores for roles, the `user` of a request is only a label, and nothing is split.
+/// Returns an episode for each role of each episode, with those of one row and role next to each other. If no episode
+/// has scores for roles, the `user` of a request is only a label, and nothing is split.
 pub fn split_by_role(mut episodes: Vec<Episode>, tokenizer: &Tokenizer) -> Result<Vec<Episode>> {
     let scores_roles =
         |episode: &Episode| episode.conversation.as_deref().and_then(Conversation::role_scores).is_some();

@@ -102,8 +102,8 @@ fn trajectory(episode: &Episode, prompts: &[Arc<Example>], stores_log_probs: boo
     }
 }
 
-/// Returns the row's own uid, or else its number and a hash of its prompt, so that files can be trained on together without
-/// merging the groups of different prompts.
+/// Returns the row's own uid, or else its number and a hash of its prompt, so that files can be trained on together
+/// without merging the groups of different prompts.
 fn uid(example: &Example) -> String {
     let hash = stable_hash(example.prompt.iter().copied());
     example.row.uid.clone().unwrap_or_else(|| format!("{}-{hash:016x}", example.index))

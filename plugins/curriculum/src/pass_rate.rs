@@ -1,8 +1,9 @@
 //! Prefers prompts that are sometimes solved (Foster et al. 2025, arXiv:2502.12272).
 //!
-//! A group's gradient vanishes if all or none of its episodes pass. Part of each batch is therefore sampled from the rows
-//! seen so far, in proportion to p (1 − p), where p is the fraction of the row's latest group that passed. The rest
-//! follows the data's order, which finds new such rows. Unlike the paper, this samples no extra episodes to measure p.
+//! A group's gradient vanishes if all or none of its episodes pass. Part of each batch is therefore sampled from the
+//! rows seen so far, in proportion to p (1 − p), where p is the fraction of the row's latest group that passed. The
+//! rest follows the data's order, which finds new such rows. Unlike the paper, this samples no extra episodes to
+//! measure p.
 
 use std::collections::BTreeMap;
 

@@ -28,7 +28,8 @@ fn environment_job(python_name: &str, id: &str) -> String {
 
 fn with_environments() -> Sandbox {
     let mut sandbox = with_tool_calling_model();
-    // The tiny model calls its tool only under the schema that it was trained on, so the template always shows that one.
+    // The tiny model calls its tool only under the schema that it was trained on, so the template always shows that
+    // one.
     let trained_schema = schema()["function"].to_string().replace(r#""add""#, "tool.function.name");
     let template = sandbox.read("caller/chat_template.jinja").replace("tool.function", &trained_schema);
     sandbox.write("caller/chat_template.jinja", template);

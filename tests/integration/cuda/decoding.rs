@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{ON_GPU, count, dumped_responses, resize, take_trace, with_wide_model};
 use crate::agents::serving::RlhfServer;
-use crate::common::{Sandbox, column};
+use crate::common::{Sandbox, column, repository};
 use crate::{OFFLINE, ONLINE, VAL, without_timing};
 
 fn is_launch(line: &&String) -> bool {
@@ -178,6 +178,29 @@ fn prefill_over_the_prefix_cache_agrees_with_the_cpu() {
         };
         assert!((likeliest(&got) - likeliest(&want)).abs() < 0.02, "{got}\n{want}");
     }
+}
+
+#[test]
+#[ignore = "needs `scripts/cuda check`"]
+fn constrained_decoding_and_training_agree_with_the_cpu() {
+    let sandbox = Sandbox::new().on_emulated_gpu();
+    let devices = [&format!("{ON_GPU} precision=float32"), "device=cpu"];
+    let [got, want] = devices.map(|device| {
+        let settings = format!("model.path=models/qwen2 model.max_length=128 rollout.max_sequences=8 {device}");
+        let schema = json!({"type": "array", "items": {"enum": [1, 22, "x"]}, "minItems": 4, "maxItems": 6});
+        let format = json!({"type": "json_schema", "json_schema": {"schema": schema}});
+        let body = json!({"prompt": "A", "response_format": format, "n": 4, "max_tokens": 60, "seed": 1});
+        RlhfServer::start(&sandbox, &settings).post_json("/v1/completions", &body)["choices"].take()
+    });
+    assert_eq!(got, want);
+
+    let stored = repository("tests/data/v3/trajectories.parquet");
+    let job =
+        format!("model.path=models/qwen2 data.train_files={} data.batch_size=8 trainer.steps=1", stored.display());
+    for (out, device) in ["gpu", "cpu"].into_iter().zip(devices) {
+        sandbox.train(out, &format!("{job} --plugin grpo actor.lr=1e-2 actor.eps=1e-2 {device}"));
+    }
+    sandbox.assert_same_update("gpu/model", &sandbox.weights("cpu/model"), "models/qwen2");
 }
 
 #[test]

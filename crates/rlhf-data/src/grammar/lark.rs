@@ -1,4 +1,5 @@
-//! Writes a grammar in llguidance's Lark syntax. Each method returns an expression, and defines the rules that it needs.
+//! Writes a grammar in llguidance's Lark syntax. Each method returns an expression, and defines the rules that it
+//! needs.
 
 use anyhow::{Context, Result, bail, ensure};
 use llguidance::regex_to_lark;

@@ -1,5 +1,5 @@
-//! Constrained decoding, through llguidance. A *grammar* is text in llguidance's Lark syntax, and a *mask* has a bit for
-//! each token that the grammar allows next.
+//! Constrained decoding, through llguidance. A *grammar* is text in llguidance's Lark syntax, and a *mask* has a bit
+//! for each token that the grammar allows next.
 //!
 //! The sampler and the trainer compute their masks with this same code, so an episode stores only its grammars.
 

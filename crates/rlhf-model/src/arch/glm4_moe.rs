@@ -1,5 +1,5 @@
-//! GLM-4.5 to 4.7, which have DeepSeek-V3's experts. The large models have ordinary attention with partial RoPE, and the
-//! lite one has DeepSeek-V3's latent attention too.
+//! GLM-4.5 to 4.7, which have DeepSeek-V3's experts. The large models have ordinary attention with partial RoPE, and
+//! the lite one has DeepSeek-V3's latent attention too.
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};

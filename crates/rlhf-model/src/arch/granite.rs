@@ -1,5 +1,5 @@
-//! Granite, dense or MoE: Llama with constant multipliers on the embedding, the attention scores, each residual branch and
-//! the logits.
+//! Granite, dense or MoE: Llama with constant multipliers on the embedding, the attention scores, each residual branch
+//! and the logits.
 
 use anyhow::Result;
 use rlhf_kernels::Heads;

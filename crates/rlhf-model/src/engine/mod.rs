@@ -174,7 +174,8 @@ impl Engine {
         Ok(events)
     }
 
-    /// Frees the KV cache, and leaves the captured graphs and the finished responses with the model for its next engine.
+    /// Frees the KV cache, and leaves the captured graphs and the finished responses with the model for its next
+    /// engine.
     pub fn finish(mut self, model: &Model) -> Result<EngineStats> {
         self.broadcast_commands(model, Command::Finish)?;
         self.stop_decode_timer();

@@ -113,8 +113,9 @@ impl Attention {
     }
 }
 
-/// Returns views of each head of `x [tokens, heads × size]`: the first elements of its rotated pairs, the second elements,
-/// and the rest. The kernels rotate the halves that these form. Reordering queries and keys alike changes no score.
+/// Returns views of each head of `x [tokens, heads × size]`: the first elements of its rotated pairs, the second
+/// elements, and the rest. The kernels rotate the halves that these form. Reordering queries and keys alike changes no
+/// score.
 fn split_pairs(x: &Tensor, size: usize, rotated: usize) -> Result<Vec<Tensor>> {
     let tokens = x.dim(0)?;
     let pairs = x.reshape((tokens, (), size / 2, 2))?.narrow(2, 0, rotated / 2)?;

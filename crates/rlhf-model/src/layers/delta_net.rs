@@ -24,8 +24,8 @@ use crate::params::ParamId;
 pub(crate) enum DeltaProjections {
     /// There are four: the queries, keys and values together; the gate; the strength; and the interval.
     Separate,
-    /// There are two, each in groups of one key head and its value heads. A group of the first has the query, key, values
-    /// and gate, and a group of the second has the strengths and intervals.
+    /// There are two, each in groups of one key head and its value heads. A group of the first has the query, key,
+    /// values and gate, and a group of the second has the strengths and intervals.
     GroupedByKeyHead,
 }
 

@@ -34,7 +34,8 @@ pub trait Source {
     /// Adds the source's metrics and warnings to a step that has trained on its batch.
     fn report(&mut self, step: &mut StepContext);
 
-    /// Returns the position in the data. Without asynchronous rollouts or a curriculum, this is the source's only state.
+    /// Returns the position in the data. Without asynchronous rollouts or a curriculum, this is the source's only
+    /// state.
     fn order(&mut self) -> &mut BatchOrder;
 
     /// Returns the curriculum plugin, if there is one.

@@ -1,7 +1,7 @@
 //! The frozen starting model, which an agent calls as `model="reference"`.
 //!
-//! It is loaded on the first such request, and runs on the CPU on a thread of its own. Each rank has the whole model, so
-//! its requests need no collectives.
+//! It is loaded on the first such request, and runs on the CPU on a thread of its own. Each rank has the whole model,
+//! so its requests need no collectives.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};

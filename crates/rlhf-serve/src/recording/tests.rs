@@ -1,6 +1,7 @@
 use std::path::Path;
 
-use rlhf_data::ParsedTurn;
+use rlhf_data::{Conversation, ParsedTurn};
+use rlhf_model::SampledToken;
 use serde_json::{Map, Value};
 
 use super::*;

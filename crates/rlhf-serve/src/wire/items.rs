@@ -1,5 +1,5 @@
-//! Writes a response as a list of items: its reasoning, its text and its tool calls. In a stream, each item starts, grows
-//! and ends before the next one starts.
+//! Writes a response as a list of items: its reasoning, its text and its tool calls. In a stream, each item starts,
+//! grows and ends before the next one starts.
 
 use serde_json::Value;
 
