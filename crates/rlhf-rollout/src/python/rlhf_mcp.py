@@ -99,6 +99,9 @@ class McpServer:
     async def stay_connected(self, connection: "asyncio.Future[Any]") -> None:
         """The SDK's connection must be opened and closed by one task, so this one holds it for the worker's life."""
         async with self.connect() as client:
+            # Otherwise the SDK lists the tools after the first call, and a session that expired between the two would
+            # make `call` run the tool twice.
+            await client.list_tools()
             connection.set_result(client)
             await asyncio.Event().wait()
 
