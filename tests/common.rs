@@ -132,6 +132,12 @@ impl Sandbox {
         self.binary.ancestors().nth(2).unwrap().join("cuda/emulator")
     }
 
+    /// Runs users' Python code in an environment that has NumPy, which Python plugins need.
+    pub fn with_numpy(mut self) -> Self {
+        self.env.push(("RLHF_PYTHON", python_tool("python").display().to_string()));
+        self
+    }
+
     /// Chooses the MPI launcher that `--ranks` starts.
     pub fn with_launcher(mut self, launcher: &str) -> Self {
         self.env.push(("RLHF_MPIRUN", launcher.into()));

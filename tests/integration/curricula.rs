@@ -133,7 +133,7 @@ fn a_generator_makes_new_rows_for_each_step_and_seed() {
 #[test]
 #[ignore = "needs Python"]
 fn a_curriculum_that_breaks_the_rules_is_named() {
-    let sandbox = with_prompts();
+    let sandbox = with_prompts().with_numpy();
     for (index, (body, message)) in [
         ("def select(self, selection, rows): return [0, 1, 2, 40]", "it chose row 40"),
         ("def select(self, selection, rows): return [0] * 4", "a row twice"),

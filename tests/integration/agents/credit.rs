@@ -24,7 +24,7 @@ class Spy:
 
 /// Trains for one step with an agent, and returns what the estimator saw of each sequence.
 fn seen_by_estimator(agent: &str) -> Vec<Value> {
-    let sandbox = with_tool_calling_model();
+    let sandbox = with_tool_calling_model().with_numpy();
     write_agent(&sandbox, agent);
     sandbox.write("spy.py", SPY);
     let step = &sandbox.train("run", &format!("{JOB} agent.path=agent.py --plugin ./spy.py trainer.steps=1"))[0];

@@ -1,7 +1,7 @@
 //! Tests of plugins in Python: rlhf's own interface, with NumPy or torch, and functions that were written for verl.
 
 use super::train_with;
-use crate::common::{LAUNCHERS, Sandbox, number, python_tool, read_json, repository};
+use crate::common::{LAUNCHERS, Sandbox, number, read_json, repository};
 use crate::{ONLINE, PAIRS};
 
 /// These settings give several updates of several micro-batches each, so that ratios move from 1 and gradients
@@ -9,8 +9,7 @@ use crate::{ONLINE, PAIRS};
 const UPDATES: &str = "actor.epochs=2 actor.micro_batch_size=5 plugins.shapers=length_penalty:per_token=0.1";
 
 fn with_numpy() -> Sandbox {
-    let mut sandbox = Sandbox::new();
-    sandbox.env.push(("RLHF_PYTHON", python_tool("python").display().to_string()));
+    let sandbox = Sandbox::new().with_numpy();
     std::os::unix::fs::symlink(repository("examples"), sandbox.path("examples")).unwrap();
     sandbox
 }
