@@ -2,6 +2,7 @@
 
 mod configs;
 mod export;
+mod fp8;
 
 use std::collections::HashMap;
 

@@ -160,6 +160,8 @@ impl Family {
     pub fn parse(&'static self, given: Fields) -> Result<ModelConfig> {
         self.check_architectures(given)?;
         given.reject_unsupported_weights(self.model_type == "gpt_oss")?;
+        let dequantized = crate::files::fp8::dequantized_config(given.0);
+        let given = Fields(&dequantized);
         let given_text =
             if self.has_vision() { given.object("text_config")?.context("it has no `text_config`")? } else { given };
         let Value::Object(mut text) = (self.defaults)() else { anyhow::bail!("a family's defaults are no object") };

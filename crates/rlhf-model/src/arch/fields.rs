@@ -4,6 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 use rlhf_kernels::Activation;
 use serde_json::{Map, Value};
 
+use crate::files::fp8::{Fp8Config, quantization_config};
+
 /// Typed access to a JSON object, in which `null` counts as absent.
 #[derive(Clone, Copy)]
 pub(crate) struct Fields<'a>(pub &'a Map<String, Value>);
@@ -139,11 +141,20 @@ impl<'a> Fields<'a> {
         self.0.clone().into_iter().chain(given).collect()
     }
 
-    /// Rejects a config whose weights are quantized, or are not in the usual safetensors files.
+    /// Rejects a config whose weights are quantized in a format that is not read, or are not in the usual safetensors
+    /// files.
     pub fn reject_unsupported_weights(self, reads_mxfp4: bool) -> Result<()> {
-        for key in ["quantization_config", "compression_config"] {
-            let is_read = |config: &Value| reads_mxfp4 && config["quant_method"] == "mxfp4";
-            ensure!(self.get(key).is_none_or(is_read), "`{key}` is not supported; use unquantised weights");
+        const REMEDY: &str = "use FP8 or unquantised weights";
+        ensure!(self.get("compression_config").is_none(), "`compression_config` is not supported; {REMEDY}");
+        if let Some(quantization) = quantization_config(self.0) {
+            let method = quantization["quant_method"]
+                .as_str()
+                .context(format!("`quantization_config` is not supported without a `quant_method`; {REMEDY}"))?;
+            let is_read = (reads_mxfp4 && method == "mxfp4") || Fp8Config::read(self.0)?.is_some();
+            ensure!(
+                is_read,
+                "`quantization_config` has the `quant_method` `{method}`, which is not supported; {REMEDY}"
+            );
         }
         let file = self.text("transformers_weights")?;
         ensure!(

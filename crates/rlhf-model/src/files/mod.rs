@@ -2,6 +2,7 @@
 
 pub mod adapter;
 pub mod export;
+pub(crate) mod fp8;
 mod mxfp4;
 pub mod reader;
 pub mod state;

@@ -13,10 +13,11 @@ use candle_core::{DType, Device, Tensor, WithDType};
 use half::{bf16, f16};
 use rayon::prelude::*;
 use rlhf_core::Sharded;
-use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::{Dtype, View};
 use serde_json::Value;
 
+use crate::files::fp8::{self, Fp8Config, Scaling};
 use crate::files::mxfp4::{BLOCK, dequantize};
 use crate::names::{LANGUAGE_HEAD, bare};
 use crate::params::form::{StackedPart, StoredForm};
@@ -39,11 +40,35 @@ pub(crate) struct StoredTensor {
     file: PathBuf,
     data_start: u64,
     pub info: TensorInfo,
+    /// An FP8 weight's scales, which are applied whenever it is read.
+    fp8: Option<(Box<StoredTensor>, Scaling)>,
 }
 
 impl TensorReader {
     pub fn open(folder: &Path) -> Result<Self> {
-        Self::of_files(files(folder)?)
+        let mut reader = Self::of_files(files(folder)?)?;
+        let config = serde_json::from_slice(&std::fs::read(folder.join("config.json"))?)?;
+        if let Some(config) = Fp8Config::read(&config)? {
+            reader.attach_scales(&config)?;
+        }
+        Ok(reader)
+    }
+
+    /// Moves each FP8 weight's scales into it, so that the checkpoint has the tensors of an unquantized one.
+    fn attach_scales(&mut self, config: &Fp8Config) -> Result<()> {
+        self.tensors.retain(|name, _| !fp8::is_activation_scale(name));
+        let weights: Vec<_> = self.tensors.extract_if(.., |_, tensor| tensor.info.dtype == Dtype::F8_E4M3).collect();
+        for (name, mut weight) in weights {
+            let scales = fp8::scale_names(&name).iter().find_map(|name| self.tensors.remove(name));
+            let scales = scales.with_context(|| {
+                format!("the FP8 tensor `{0}` has no scales, such as `{0}_scale_inv` or `{0}_scale`", weight.name)
+            })?;
+            let scale_dtype = DType::try_from(scales.info.dtype).unwrap_or(DType::F32);
+            let scaling = config.scaling(&weight.name, &weight.info.shape, &scales.info.shape, scale_dtype)?;
+            weight.fp8 = Some((Box::new(scales), scaling));
+            self.tensors.insert(name, weight);
+        }
+        Ok(())
     }
 
     pub fn of_files(files: impl IntoIterator<Item = PathBuf>) -> Result<Self> {
@@ -53,7 +78,7 @@ impl TensorReader {
             for (name, info) in metadata.tensors() {
                 tensors.insert(
                     bare(&name).to_owned(),
-                    StoredTensor { name: name.clone(), file: file.clone(), data_start, info: info.clone() },
+                    StoredTensor { name: name.clone(), file: file.clone(), data_start, info: info.clone(), fp8: None },
                 );
             }
         }
@@ -234,15 +259,34 @@ impl StoredTensor {
 
     /// Reads these runs of elements into a tensor of this shape. Elements outside the runs are zero.
     fn read_runs(&self, runs: &[ContiguousRange], shape: &[usize]) -> Result<Tensor> {
+        if let Some((scales, scaling)) = &self.fp8 {
+            let codes = self.read_elements(runs, shape)?;
+            let scales = scales.read_scales().with_context(|| format!("cannot read its scales `{}`", scales.name))?;
+            return Ok(scaling.dequantize(&codes, runs, &scales)?.reshape(shape)?);
+        }
         match self.info.dtype {
             Dtype::F32 => self.read_runs_as::<f32>(runs, shape),
             Dtype::F16 => self.read_runs_as::<f16>(runs, shape),
             Dtype::BF16 => self.read_runs_as::<bf16>(runs, shape),
+            Dtype::F8_E4M3 => {
+                bail!("it is FP8, but config.json has no `quantization_config` that describes its scales")
+            }
             other => bail!("its type {other:?} is not supported; use float32, float16 or bfloat16 weights"),
         }
     }
 
     fn read_runs_as<T: WithDType + Pod>(&self, runs: &[ContiguousRange], shape: &[usize]) -> Result<Tensor> {
+        Ok(Tensor::from_vec(self.read_elements::<T>(runs, shape)?, shape, &Device::Cpu)?)
+    }
+
+    fn read_scales(&self) -> Result<Vec<f32>> {
+        match self.info.dtype {
+            Dtype::F8_E8M0 | Dtype::U8 => Ok(self.bytes()?.into_iter().map(fp8::ue8m0).collect()),
+            _ => Ok(self.read()?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?),
+        }
+    }
+
+    fn read_elements<T: Pod + Send>(&self, runs: &[ContiguousRange], shape: &[usize]) -> Result<Vec<T>> {
         let file = File::open(&self.file)?;
         let mut values = vec![T::zeroed(); shape.iter().product()];
         for ContiguousRange { held, start_in_whole } in runs {
@@ -250,10 +294,23 @@ impl StoredTensor {
             let chunks = bytemuck::cast_slice_mut(&mut values[held.clone()]).par_chunks_mut(READ_BYTES).enumerate();
             chunks.try_for_each(|(index, bytes)| file.read_exact_at(bytes, start + (index * READ_BYTES) as u64))?;
         }
-        Ok(Tensor::from_vec(values, shape, &Device::Cpu)?)
+        Ok(values)
     }
 
+    /// The type of the elements in [`bytes`](Self::bytes).
+    pub fn dtype(&self) -> Dtype {
+        self.fp8.as_ref().map_or(self.info.dtype, |(_, scaling)| scaling.dtype.into())
+    }
+
+    pub fn byte_len(&self) -> usize {
+        self.info.shape.iter().product::<usize>() * self.dtype().bitsize() / 8
+    }
+
+    /// The bytes as they are stored, or those of the dequantized values if the tensor is FP8.
     pub fn bytes(&self) -> Result<Vec<u8>> {
+        if self.fp8.is_some() {
+            return Ok(self.read()?.data().into_owned());
+        }
         let (start, end) = self.info.data_offsets;
         let mut file = File::open(&self.file)?;
         let mut bytes = vec![0; end - start];

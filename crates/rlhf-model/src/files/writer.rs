@@ -92,7 +92,8 @@ impl<'a> TensorEntry<'a> {
     }
 }
 
-/// Writes `entries`, followed by the `copied` tensors of other files. Every rank of `world` calls this together.
+/// Writes `entries`, followed by the `copied` tensors of other files, which are dequantized if they are FP8. Every
+/// rank of `world` calls this together.
 pub(crate) fn write_tensors(
     path: &Path,
     entries: Vec<TensorEntry>,
@@ -116,15 +117,11 @@ pub(crate) fn write_tensors(
                     tensor.bytes().with_context(|| format!("cannot copy `{}` from the starting model", tensor.name))?;
                 file.write_all_at(&bytes, offset as u64)?;
             }
-            offset += byte_len(tensor);
+            offset += tensor.byte_len();
         }
         anyhow::Ok(file.sync_all()?)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
-}
-
-fn byte_len(StoredTensor { info, .. }: &StoredTensor) -> usize {
-    info.data_offsets.1 - info.data_offsets.0
 }
 
 fn header(entries: &[TensorEntry], copied: &[StoredTensor], metadata: &[(&str, &str)]) -> Vec<u8> {
@@ -144,7 +141,7 @@ fn header(entries: &[TensorEntry], copied: &[StoredTensor], metadata: &[(&str, &
         }
     }
     for tensor in copied {
-        add(&tensor.name, json!(tensor.info.dtype), &tensor.info.shape, byte_len(tensor));
+        add(&tensor.name, json!(tensor.dtype()), &tensor.info.shape, tensor.byte_len());
     }
     let mut table = table.to_string().into_bytes();
     table.resize(table.len().next_multiple_of(8), b' ');
