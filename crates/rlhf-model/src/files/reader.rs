@@ -47,9 +47,11 @@ pub(crate) struct StoredTensor {
 impl TensorReader {
     pub fn open(folder: &Path) -> Result<Self> {
         let mut reader = Self::of_files(files(folder)?)?;
-        let config = serde_json::from_slice(&std::fs::read(folder.join("config.json"))?)?;
-        if let Some(config) = Fp8Config::read(&config)? {
-            reader.attach_scales(&config)?;
+        if reader.tensors.values().any(|tensor| tensor.info.dtype == Dtype::F8_E4M3) {
+            let config = serde_json::from_slice(&std::fs::read(folder.join("config.json"))?)?;
+            if let Some(config) = Fp8Config::read(&config)? {
+                reader.attach_scales(&config)?;
+            }
         }
         Ok(reader)
     }
