@@ -1,5 +1,7 @@
 //! Tests of BOS and EOS tokens, of chat templates, and of which tokens are trained on.
 
+mod conversion;
+mod families;
 mod prompts;
 mod templates;
 

@@ -244,11 +244,10 @@ impl CompletionService {
             }
             _ => None,
         };
-        let reasoning = if request.separates_reasoning {
-            self.config.reasoning_start(request, prompt)?
-        } else {
-            ReasoningStart::Never
-        };
+        let mut reasoning = self.config.reasoning_start(request, prompt)?;
+        if !request.separates_reasoning && reasoning.can_stay_in_content() {
+            reasoning = ReasoningStart::Never;
+        }
         Ok(Detokenizer {
             reasoning,
             tokenizer: self.config.tokenizer.clone(),

@@ -12,7 +12,7 @@ fn tools() -> [Value; 1] {
 }
 
 /// The same tool call in each format, in the order of `CALL_FORMATS`.
-const SAMPLE_CALLS: [&str; 8] = [
+const SAMPLE_CALLS: [&str; 12] = [
     "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"text\": \"7\", \"n\": 7}}\n</tool_call>",
     "<tool_call>\n<function=f>\n<parameter=text>\n7\n</parameter>\n<parameter=n>\n7\n</parameter>\n</function>\n</tool_call>",
     "<tool_call>f\n<arg_key>text</arg_key>\n<arg_value>7</arg_value><arg_key>n</arg_key><arg_value>7</arg_value></tool_call>",
@@ -21,6 +21,10 @@ const SAMPLE_CALLS: [&str; 8] = [
     "<|tool_call_start|>[f(text='7', n=7)]<|tool_call_end|>",
     "<function_calls>f(text=\"7\", n=7)</function_calls>",
     "{\"name\": \"f\", \"parameters\": {\"text\": \"7\", \"n\": 7}}",
+    "<|tool_call>call:f{n:7,text:<|\"|>7<|\"|>}<tool_call|>",
+    "<TOOLCALL>[{\"name\": \"f\", \"arguments\": {\"text\": \"7\", \"n\": 7}}]</TOOLCALL>",
+    "<|tool_call|>[{\"name\": \"f\", \"arguments\": {\"text\": \"7\", \"n\": 7}}]",
+    "f\n{\"text\": \"7\", \"n\": 7}",
 ];
 
 #[test]
@@ -47,6 +51,16 @@ fn each_format_parses_a_call_and_reports_a_malformed_one() {
     assert_eq!(&*parsed.content, "Yes.");
 }
 
+#[test]
+fn glm4s_calls_are_told_from_text_by_their_first_line() {
+    let parse = |text: &str| ToolCallFormat::named("glm4").unwrap().parse(text, &tools(), false);
+    assert_eq!(parse("\njson\n{\"a\": 1}").calls, []);
+    assert_eq!(parse("f\n{}<|assistant|>g\n{}").calls.len(), 2);
+    let parsed = parse("\nWait.<|assistant|>f\n{}");
+    assert_eq!(parsed.content, "\nWait.");
+    assert_eq!(parsed.calls, [Ok(ToolCall::new("f", "{}").unwrap())]);
+}
+
 /// Writes a call of `f` as a format's chat template would. The arguments are a string, a list, and an integer that may
 /// have any number of digits.
 fn format_call(format: &str, text: &str, items: &Value, number: &str) -> String {
@@ -70,6 +84,13 @@ fn format_call(format: &str, text: &str, items: &Value, number: &str) -> String 
             format!("<|tool_call_start|>[f(text='{escaped}', items={items}, n={number})]<|tool_call_end|>")
         }
         "olmo3" => format!("<function_calls>f(text={quoted}, items={items}, n={number})</function_calls>"),
+        "gemma4" => {
+            let text = format!("<|\"|>{text}<|\"|>");
+            format!("<|tool_call>call:f{{items:[{text},{{key:null}},1.5],n:{number},text:{text}}}<tool_call|>")
+        }
+        "nemotron_json" => format!(r#"<TOOLCALL>[{{"name": "f", "arguments": {arguments}}}]</TOOLCALL>"#),
+        "granite" => format!(r#"<|tool_call|>[{{"name": "f", "arguments": {arguments}}}]"#),
+        "glm4" => format!("f\n{arguments}"),
         _ => format!(r#"{{"name": "f", "parameters": {arguments}}}"#),
     }
 }
@@ -94,7 +115,7 @@ fn an_argument_between_tags_takes_the_type_that_its_schema_allows() {
 }
 
 /// These fragments look like the delimiters of one format or another.
-const TRICKY_FRAGMENTS: [&str; 20] = [
+const TRICKY_FRAGMENTS: [&str; 24] = [
     "a",
     " ",
     "\n",
@@ -115,6 +136,10 @@ const TRICKY_FRAGMENTS: [&str; 20] = [
     "[ARGS]",
     "<|end|>",
     "</function_calls>",
+    "<tool_call|>",
+    "</TOOLCALL>",
+    "<|tool_call|>",
+    "<|assistant|>",
 ];
 
 proptest! {

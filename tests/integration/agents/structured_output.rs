@@ -3,7 +3,7 @@
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
-use rlhf_data::{CALL_FORMATS, ReasoningStart, ReplyConstraint, Tokenizer};
+use rlhf_data::{CALL_FORMATS, ReasoningStart, ReplyConstraint, Tokenizer, ToolCallFormat};
 use serde_json::{Value, json};
 
 use super::serving::{RlhfServer, with_fields};
@@ -77,6 +77,52 @@ fn in_every_format_whatever_the_grammar_allows_parses_as_a_valid_call() {
                 assert_satisfies_schema(&call.expect(&text).arguments.into(), &text);
             }
         }
+    }
+}
+
+/// Gemma 4's arguments are not JSON, so rlhf writes the grammar of each nested value itself.
+#[test]
+fn gemmas_grammar_follows_nested_schemas() {
+    let tokenizer = tokenizer(&Sandbox::new(), "models/qwen2");
+    let format = ToolCallFormat::named("gemma4");
+    let properties = json!({
+        "points": {"type": "array", "items": {"$ref": "#/$defs/point"}, "minItems": 1, "maxItems": 2},
+        "extra": {},
+        "Mode": {"anyOf": [{"const": {"a": ["b"]}}, {"type": "null"}]},
+    });
+    let point = json!({"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]});
+    let parameters = json!({"properties": properties, "required": ["points"], "$defs": {"point": point}});
+    let grammar = |parameters: Value| {
+        let tool = json!({"type": "function", "function": {"name": "f", "strict": true, "parameters": parameters}});
+        let constraint = ReplyConstraint {
+            content_schema: None,
+            format,
+            tools: vec![&tool],
+            requires_call: true,
+            allows_parallel_calls: false,
+            reasoning: ReasoningStart::Never,
+        };
+        constraint.grammar(&tokenizer)
+    };
+    let error = grammar(json!({"properties": {"a": {"type": "array", "uniqueItems": true}}})).unwrap_err();
+    assert!(format!("{error:#}").contains("uniqueItems"));
+
+    let grammar = grammar(parameters).unwrap();
+    for (arguments, is_allowed) in [
+        ("{points:[{x:1},{x:-2}]}", true),
+        ("{extra:{k:[1.5,<|\"|>a,}<|\"|>,{}]},Mode:{a:[<|\"|>b<|\"|>]},points:[{x:1}]}", true),
+        ("{Mode:null,points:[{x:1}]}", true),
+        ("{points:[]}", false),
+        ("{points:[{x:1},{x:1},{x:1}]}", false),
+        ("{points:[{x:1.5}]}", false),
+        ("{points:[{}]}", false),
+        ("{Mode:3,points:[{x:1}]}", false),
+    ] {
+        let text = format!("<|tool_call>call:f{arguments}<tool_call|>");
+        let mut matcher = tokenizer.grammar_matcher(&grammar).unwrap();
+        let is_accepted = tokenizer.encode(&text).unwrap().into_iter().all(|token| matcher.consume(token).is_ok());
+        assert_eq!(is_accepted, is_allowed, "{text}");
+        assert!(format.unwrap().parse(&text, &[], false).calls[0].is_ok(), "{text}");
     }
 }
 

@@ -147,6 +147,7 @@ fn slow_each_familys_template_gives_its_call_format_and_the_tokens_between_turns
     let folder = trls_templates(&sandbox);
     let result = json!({"role": "tool", "name": "f", "content": "R"});
     let chatml = "\n<|im_start|>user\n<tool_response>\nR\n</tool_response><|im_end|>\n<|im_start|>assistant\n";
+    let gemma = "response:f{value:<|\"|>R<|\"|>}<tool_response|>";
     let header = |role: &str| format!("<|start_header_id|>{role}<|end_header_id|>\n\n");
     for (name, end, format, seam) in [
         ("qwen2_5", "<|im_end|>", Some("hermes"), chatml.into()),
@@ -160,6 +161,16 @@ fn slow_each_familys_template_gives_its_call_format_and_the_tokens_between_turns
         ),
         ("mistral_medium_3_5", "</s>", Some("mistral"), "[TOOL_RESULTS]R[/TOOL_RESULTS]".into()),
         ("glm4moe", "<|observation|>", Some("glm"), "\n<tool_response>\nR\n</tool_response><|assistant|>".into()),
+        ("glm4_7", "<|observation|>", Some("glm"), "<tool_response>R</tool_response><|assistant|><think>".into()),
+        ("gemma4_v5", "<|tool_response>", Some("gemma4"), gemma.into()),
+        ("gemma4_v10", "<|tool_response>", Some("gemma4"), gemma.into()),
+        ("qwen3_8", "<|im_end|>", Some("qwen3_coder"), format!("{chatml}<think>\n")),
+        (
+            "nemotron_3_nano",
+            "<|im_end|>",
+            Some("qwen3_coder"),
+            chatml.replace("</tool_response>", "</tool_response>\n") + "<think>\n",
+        ),
         (
             "gptoss",
             "<|call|>",

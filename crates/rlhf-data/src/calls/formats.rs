@@ -79,6 +79,21 @@ pub fn from_mistral(text: &str) -> Result<Vec<ToolCall>> {
     }
 }
 
+/// Parses `NAME`, a line break and `{…}`.
+pub fn from_glm4(text: &str) -> Result<Vec<ToolCall>> {
+    let (name, arguments) = text.split_once('\n').context("it has no arguments after its name")?;
+    Ok(vec![ToolCall::new(name, arguments)?])
+}
+
+/// Returns what follows the function's name and its line break, if the text starts like one of GLM-4's calls. It is
+/// empty if the text ends before that is known.
+pub fn after_glm4_name(text: &str) -> Option<&str> {
+    let (name, rest) = text.split_once('\n').unwrap_or((text, ""));
+    let name = name.trim_end();
+    let is_name = !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c));
+    is_name.then_some(rest.trim_start()).filter(|rest| rest.is_empty() || rest.starts_with('{'))
+}
+
 /// Parses `NAME`, the rest of a Harmony header, and `<|message|>{…}`. More messages may follow the call's `<|end|>`.
 pub fn from_harmony(text: &str) -> Result<Vec<ToolCall>> {
     let (header, body) = text.split_once("<|message|>").context("it has no <|message|>")?;

@@ -4,10 +4,12 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::{CallSyntax, ToolCallFormat};
+use super::{CallSyntax, ToolCallFormat, gemma};
 use crate::Tokenizer;
-use crate::chat::reasoning::{CLOSE_TAG, OPEN_TAG, ReasoningStart};
-use crate::grammar::lark::{ANY_TEXT, LarkWriter, OPTIONAL_NEWLINE, Schema, one_of, quoted};
+use crate::chat::reasoning::ReasoningStart;
+use crate::grammar::lark::{
+    ANY_TEXT, LarkWriter, OPTIONAL_NEWLINE, Schema, argument_list, one_of, quoted, required_names,
+};
 
 /// What a reply must look like.
 pub struct ReplyConstraint<'a> {
@@ -60,28 +62,44 @@ impl ReplyConstraint<'_> {
     fn reply(&self, lark: &mut LarkWriter, content: Option<String>, call: Option<(&ToolCallFormat, String)>) -> String {
         let mut alternatives = Vec::new();
         if let Some((format, call)) = call {
-            let open = lark.marker(format.open);
-            let mut after_open = format!("{call} {}", lark.marker(format.close));
-            if self.allows_parallel_calls && !format.open.is_empty() {
-                after_open = format!("{after_open} ({OPTIONAL_NEWLINE} {open} {after_open})*");
-            }
-            if content.is_none() && !self.requires_call {
+            let after_open = self.calls_after_opener(lark, format, &call);
+            let allows_any_text = content.is_none() && !self.requires_call;
+            if format.syntax == CallSyntax::Glm4 {
+                // The prompt ends with the opener. A line break after it starts text, and anything else a call.
+                if allows_any_text {
+                    alternatives.push(format!(r#""\n" {}"#, text_or_calls(lark, format, &after_open)));
+                }
+                alternatives.push(after_open);
+            } else if allows_any_text {
                 return text_or_calls(lark, format, &after_open);
+            } else {
+                alternatives.push(format!("{} {after_open}", lark.marker(format.open)));
             }
-            alternatives.push(format!("{open} {after_open}"));
         }
         alternatives.extend(content.filter(|_| !self.requires_call));
         format!("{} {}", self.tagged_reasoning(lark), one_of(&alternatives))
     }
 
+    /// Matches all of a reply's calls, from after the first one's opener.
+    fn calls_after_opener(&self, lark: &LarkWriter, format: &ToolCallFormat, call: &str) -> String {
+        let open = lark.marker(format.open);
+        let close = lark.marker(format.close);
+        match (format.syntax, self.allows_parallel_calls && !open.is_empty()) {
+            (CallSyntax::JsonList, true) => format!(r#""[" {call} (", " {call})* "]" {close}"#),
+            (CallSyntax::JsonList, false) => format!(r#""[" {call} "]" {close}"#),
+            (_, true) => format!("{call} {close} ({OPTIONAL_NEWLINE} {open} {call} {close})*"),
+            (_, false) => format!("{call} {close}"),
+        }
+    }
+
     fn tagged_reasoning(&self, lark: &mut LarkWriter) -> String {
-        let mut rest = || format!(r#"{} ("\n" | "\n\n")?"#, lark.text_until(ANY_TEXT, CLOSE_TAG));
+        let mut rest = |close| format!(r#"{} ("\n" | "\n\n")?"#, lark.text_until(ANY_TEXT, close));
         match self.reasoning {
             ReasoningStart::Never => String::new(),
-            ReasoningStart::InPrompt => rest(),
-            ReasoningStart::Optional => {
-                let rest = rest();
-                format!("({} {rest})?", lark.marker(OPEN_TAG))
+            ReasoningStart::InPrompt(tags) => rest(tags.close),
+            ReasoningStart::Optional(tags) => {
+                let rest = rest(tags.close);
+                format!("({} {rest})?", tags.open_parts().map(|part| lark.marker(part)).join(" "))
             }
         }
     }
@@ -121,10 +139,6 @@ fn closed(schema: &Value) -> Value {
     schema
 }
 
-fn required_names(schema: &Value) -> impl Iterator<Item = &str> {
-    schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str)
-}
-
 fn call_body(lark: &mut LarkWriter, format: &ToolCallFormat, name: &str, schema: Schema) -> Result<String> {
     let json_call = |lark: &mut LarkWriter, key: &str| {
         let start = quoted(&format!(r#"{{"name": {}, "{key}": "#, json!(name)));
@@ -132,6 +146,9 @@ fn call_body(lark: &mut LarkWriter, format: &ToolCallFormat, name: &str, schema:
     };
     Ok(match format.syntax {
         CallSyntax::Hermes => format!("{OPTIONAL_NEWLINE} {} {OPTIONAL_NEWLINE}", json_call(lark, "arguments")?),
+        CallSyntax::JsonList => json_call(lark, "arguments")?,
+        CallSyntax::Gemma => gemma::call_grammar(lark, name, schema)?,
+        CallSyntax::Glm4 => format!("{} {}", quoted(&format!("{name}\n")), lark.json(schema)?),
         CallSyntax::Llama3 => json_call(lark, "parameters")?,
         CallSyntax::Mistral if lark.has_token("[ARGS]") => {
             format!("{} {} {}", quoted(name), lark.marker("[ARGS]"), lark.json(schema)?)
@@ -169,31 +186,4 @@ fn call_body(lark: &mut LarkWriter, format: &ToolCallFormat, name: &str, schema:
             if is_in_list { format!(r#""[" {call} "]""#) } else { call }
         }
     })
-}
-
-/// Matches a function's arguments in the order of its schema. Those that are not required may be left out.
-fn argument_list(
-    lark: &mut LarkWriter,
-    schema: Schema,
-    separator: &str,
-    argument: impl Fn(&mut LarkWriter, &str, Schema) -> Result<String>,
-) -> Result<String> {
-    // These match the arguments after the current one: as the start of the list, and after another argument.
-    let mut as_start = String::new();
-    let mut as_continuation = String::new();
-    for (key, value) in schema.value["properties"].as_object().into_iter().flatten().rev() {
-        let body = argument(lark, key, Schema { value, ..schema })?;
-        let current = lark.rule(&body);
-        let with_current = format!("{current} {as_continuation}");
-        if required_names(schema.value).any(|name| name == key) {
-            as_start = lark.rule(&with_current);
-            as_continuation = lark.rule(&format!("{separator} {with_current}"));
-        } else {
-            let choice =
-                if as_start.is_empty() { format!("({with_current})?") } else { format!("{with_current} | {as_start}") };
-            as_start = lark.rule(&choice);
-            as_continuation = lark.rule(&format!("({separator} {current})? {as_continuation}"));
-        }
-    }
-    Ok(as_start)
 }

@@ -2,6 +2,7 @@
 //! [`CALL_FORMATS`].
 
 mod formats;
+mod gemma;
 mod grammar;
 mod python;
 mod typed;
@@ -12,10 +13,14 @@ use std::ops::Range;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value, json};
 
-use self::formats::{from_function_tags, from_harmony, from_json, from_key_tags, from_mistral};
+use self::formats::{
+    after_glm4_name, from_function_tags, from_glm4, from_harmony, from_json, from_key_tags, from_mistral,
+};
+use self::gemma::from_gemma;
 pub use self::grammar::ReplyConstraint;
 use self::python::from_python;
-use crate::chat::reasoning::CLOSE_TAG;
+use crate::chat::calls_in_content::GRANITE_OPENER;
+use crate::chat::reasoning::THINK;
 
 #[derive(Clone, Debug)]
 pub struct ToolCall {
@@ -48,16 +53,24 @@ const MISTRAL: &[&str] = &["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"];
 const HARMONY: &[&str] = &["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"];
 const LFM2: &[&str] = &["<|tool_call_start|>", "<|tool_call_end|>"];
 const OLMO3: &[&str] = &["<function_calls>", "</function_calls>"];
+const GEMMA4: &[&str] = &["<|tool_call>", "<tool_call|>", gemma::QUOTE];
+const NEMOTRON: &[&str] = &["<TOOLCALL>", "</TOOLCALL>"];
+const GRANITE: &[&str] = &[GRANITE_OPENER];
+/// GLM-4-0414 writes each call as a turn of its own. The first one's opener is the end of the prompt.
+const GLM4: &[&str] = &["<|assistant|>"];
 
 /// How the name and the arguments of a call are written.
 #[derive(Clone, Copy, PartialEq)]
 enum CallSyntax {
     Hermes,
     Llama3,
+    JsonList,
     FunctionTags,
     KeyTags,
     Mistral,
     Harmony,
+    Gemma,
+    Glm4,
     Python { is_in_list: bool },
 }
 
@@ -65,17 +78,19 @@ impl CallSyntax {
     /// Parses the text between the opener and the closer, given the tools' schemas.
     fn parse(self, text: &str, tools: &[Value]) -> Result<Vec<ToolCall>> {
         match self {
-            Self::Hermes | Self::Llama3 => from_json(text),
+            Self::Hermes | Self::Llama3 | Self::JsonList => from_json(text),
             Self::FunctionTags => from_function_tags(text, tools),
             Self::KeyTags => from_key_tags(text, tools),
             Self::Mistral => from_mistral(text),
             Self::Harmony => from_harmony(text),
+            Self::Gemma => from_gemma(text),
+            Self::Glm4 => from_glm4(text),
             Self::Python { .. } => from_python(text),
         }
     }
 }
 
-pub static CALL_FORMATS: [ToolCallFormat; 8] = {
+pub static CALL_FORMATS: [ToolCallFormat; 12] = {
     use CallSyntax::*;
     [
         ToolCallFormat { name: "hermes", open: TAGS[0], close: TAGS[1], syntax: Hermes, markers: TAGS },
@@ -98,6 +113,16 @@ pub static CALL_FORMATS: [ToolCallFormat; 8] = {
             markers: OLMO3,
         },
         ToolCallFormat { name: "llama3_json", open: "", close: "", syntax: Llama3, markers: &[] },
+        ToolCallFormat { name: "gemma4", open: GEMMA4[0], close: GEMMA4[1], syntax: Gemma, markers: GEMMA4 },
+        ToolCallFormat {
+            name: "nemotron_json",
+            open: NEMOTRON[0],
+            close: NEMOTRON[1],
+            syntax: JsonList,
+            markers: NEMOTRON,
+        },
+        ToolCallFormat { name: "granite", open: GRANITE[0], close: "", syntax: JsonList, markers: GRANITE },
+        ToolCallFormat { name: "glm4", open: GLM4[0], close: "", syntax: Glm4, markers: GLM4 },
     ]
 };
 
@@ -165,9 +190,9 @@ impl ToolCallFormat {
             let candidates = self.candidates(text, start, tools);
             let is_in_call =
                 |at: &usize| candidates.iter().any(|candidate| candidate.calls.is_ok() && candidate.bytes.contains(at));
-            let mut ends = text[start..].match_indices(CLOSE_TAG).map(|(at, _)| start + at);
+            let mut ends = text[start..].match_indices(THINK.close).map(|(at, _)| start + at);
             match ends.find(|at| !is_in_call(at)) {
-                Some(end) => start = end + CLOSE_TAG.len(),
+                Some(end) => start = end + THINK.close.len(),
                 None => return candidates,
             }
         }
@@ -175,8 +200,8 @@ impl ToolCallFormat {
 
     fn candidates(&self, text: &str, mut from: usize, tools: &[Value]) -> Vec<CallCandidate> {
         let mut candidates = Vec::new();
-        while let Some(start) = self.find_start(&text[from..]) {
-            let candidate = self.candidate(text, from + start, tools);
+        while let Some(start) = self.find_start(text, from) {
+            let candidate = self.candidate(text, start, tools);
             from = candidate.bytes.end;
             candidates.push(candidate);
         }
@@ -186,7 +211,7 @@ impl ToolCallFormat {
     /// Parses the call at `start`. An argument may contain the closing marker, so each occurrence of it is tried in
     /// turn. If none gives a valid call, the first one's error is returned.
     fn candidate(&self, text: &str, start: usize, tools: &[Value]) -> CallCandidate {
-        let inside = start + self.open.len();
+        let inside = start + if text[start..].starts_with(self.open) { self.open.len() } else { 0 };
         let terminator = if self.close.is_empty() { self.open } else { self.close };
         let ends =
             text[inside..].match_indices(terminator).take_while(|_| !terminator.is_empty()).map(|(at, _)| inside + at);
@@ -207,12 +232,24 @@ impl ToolCallFormat {
         })
     }
 
-    fn find_start(&self, text: &str) -> Option<usize> {
-        if !self.open.is_empty() {
-            return text.find(self.open);
+    /// Finds the next call, from the start of the turn or from the end of its reasoning or of a call.
+    fn find_start(&self, text: &str, from: usize) -> Option<usize> {
+        let rest = &text[from..];
+        if self.syntax == CallSyntax::Glm4 {
+            let is_call = |text: &str| after_glm4_name(text).is_some_and(|arguments| !arguments.is_empty());
+            // A turn of text starts with a line break, but one also follows the reasoning.
+            let first = if from == 0 { rest } else { rest.trim_start() };
+            if is_call(first) {
+                return Some(text.len() - first.len());
+            }
+            let mut openers = rest.match_indices(self.open).map(|(at, _)| from + at);
+            return openers.find(|at| is_call(&text[at + self.open.len()..]));
         }
-        let has = |key: &str| text.contains(&format!("\"{key}\""));
-        (text.trim_start().starts_with('{') && has("name") && (has("parameters") || has("arguments"))).then_some(0)
+        if !self.open.is_empty() {
+            return rest.find(self.open).map(|at| from + at);
+        }
+        let has = |key: &str| rest.contains(&format!("\"{key}\""));
+        (rest.trim_start().starts_with('{') && has("name") && (has("parameters") || has("arguments"))).then_some(from)
     }
 
     /// Returns the reasoning of an unfinished turn, if the format has a channel for it.
@@ -226,9 +263,14 @@ impl ToolCallFormat {
             let (_, content) = split_harmony_channels(text);
             return content.into();
         }
-        let may_be_untagged_call =
-            self.open.is_empty() && (text.trim_start().starts_with('{') || text.contains("<think>"));
-        if may_be_untagged_call { "".into() } else { before_marker(text, self.open).trim_end().into() }
+        // A call without an opener can start the turn, or follow its reasoning.
+        let before_untagged_call = match self.syntax {
+            CallSyntax::Llama3 if text.trim_start().starts_with('{') => "",
+            CallSyntax::Glm4 if after_glm4_name(text).is_some() => "",
+            CallSyntax::Llama3 | CallSyntax::Glm4 => before_marker(text, THINK.close),
+            _ => text,
+        };
+        before_marker(before_untagged_call, self.open).trim_end().into()
     }
 }
 

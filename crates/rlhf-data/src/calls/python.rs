@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::ToolCall;
 
-const MAX_DEPTH: usize = 64;
+pub const MAX_DEPTH: usize = 64;
 
 /// Parses one or more calls, which may be in a list or on separate lines.
 pub fn from_python(text: &str) -> Result<Vec<ToolCall>> {
@@ -27,14 +27,21 @@ pub fn literal_to_json(text: &str) -> Option<String> {
 }
 
 /// A recursive descent parser that holds the unparsed rest of the text.
-struct Parser<'a>(&'a str);
+pub struct Parser<'a>(pub &'a str);
 
 impl<'a> Parser<'a> {
     /// Consumes `token` if it comes next after any white space, and returns whether it did.
-    fn consume(&mut self, token: &str) -> bool {
+    pub fn consume(&mut self, token: &str) -> bool {
         let Some(rest) = self.0.trim_start().strip_prefix(token) else { return false };
         self.0 = rest;
         true
+    }
+
+    /// Consumes the text up to the next `end`, and that too. Returns the text before it.
+    pub fn until(&mut self, end: &str) -> Option<&'a str> {
+        let (text, rest) = self.0.split_once(end)?;
+        self.0 = rest;
+        Some(text)
     }
 
     /// Consumes a name or a number.
@@ -46,7 +53,7 @@ impl<'a> Parser<'a> {
     }
 
     /// Consumes comma-separated items and the `close` that ends them. A trailing comma is allowed.
-    fn items<T>(&mut self, close: &str, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+    pub fn items<T>(&mut self, close: &str, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         let mut items = Vec::new();
         while !self.consume(close) {
             items.push(item(self)?);
@@ -86,6 +93,11 @@ impl<'a> Parser<'a> {
         if let Some(quote) = ["\"\"\"", "'''", "\"", "'"].into_iter().find(|quote| self.consume(quote)) {
             return Ok(json!(self.string(quote)?).to_string());
         }
+        self.scalar()
+    }
+
+    /// Consumes a number, a boolean or `None`, and returns it as JSON text.
+    pub fn scalar(&mut self) -> Result<String> {
         Ok(match self.word() {
             "True" | "true" => "true".into(),
             "False" | "false" => "false".into(),

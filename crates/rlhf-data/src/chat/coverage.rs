@@ -7,7 +7,7 @@ use std::ops::Range;
 use anyhow::{Result, bail};
 use serde_json::Value;
 
-use super::reasoning::{self, REASONING_FIELDS, restore_tags};
+use super::reasoning::{REASONING_FIELDS, ReasoningTags, restore_tags};
 use super::{ChatRenderer, TemplateInputs};
 
 /// The start of every marker. It has no letters, so it survives a template that changes case.
@@ -31,6 +31,7 @@ struct Piece {
 }
 
 pub(crate) struct Coverage {
+    tags: &'static ReasoningTags,
     pieces: Vec<Piece>,
     /// The rendered text with the markers removed, or `None` if the template failed on the marked chat.
     text: Option<String>,
@@ -38,7 +39,7 @@ pub(crate) struct Coverage {
 
 impl Coverage {
     pub fn probe(chat: &ChatRenderer, messages: &[Value], inputs: TemplateInputs, is_prompt: bool) -> Self {
-        let mut coverage = Self { pieces: Vec::new(), text: None };
+        let mut coverage = Self { tags: chat.reasoning().tags, pieces: Vec::new(), text: None };
         let mut messages = messages.to_vec();
         for (index, message) in messages.iter_mut().enumerate() {
             coverage.mark_message(message, index);
@@ -80,8 +81,8 @@ impl Coverage {
 
     fn mark_content(&mut self, content: Option<&mut Value>, is_assistant: bool, index: usize) {
         let Some(Value::String(text)) = content else { return };
-        let reasoning = reasoning::tagged_range(text).filter(|_| is_assistant);
-        let answer = if is_assistant { reasoning::answer_range(text) } else { 0..text.len() };
+        let reasoning = self.tags.reasoning_range(text).filter(|_| is_assistant);
+        let answer = if is_assistant { self.tags.answer_range(text) } else { 0..text.len() };
         // The answer is marked first, so that the reasoning's offsets stay valid.
         self.mark_range(text, answer, PieceKind::Content, index);
         if let Some(reasoning) = reasoning {

@@ -3,6 +3,7 @@
 //! Templates are arbitrary Jinja programs, so this module learns how one behaves by probing it: it renders a small chat
 //! that contains [`SENTINEL`], and looks at where that ends up.
 
+pub(crate) mod calls_in_content;
 pub(crate) mod coverage;
 pub(crate) mod reasoning;
 pub(crate) mod turns;
@@ -14,7 +15,8 @@ use anyhow::{Context, Result, bail, ensure};
 use chrono::NaiveDateTime;
 use serde_json::{Map, Value, json};
 
-use self::reasoning::ReasoningStyle;
+use self::calls_in_content::CallsInContent;
+use self::reasoning::{REASONING_FIELDS, REASONING_TAGS, ReasoningStyle, ReasoningTags, THINK};
 use crate::hub::names::DEFAULT_TEMPLATE;
 use crate::locate::expand_home;
 use crate::message::content_text;
@@ -174,21 +176,32 @@ impl ChatRenderer {
     }
 
     fn probe_reasoning_style(&self) -> ReasoningStyle {
-        use reasoning::{CLOSE_TAG, OPEN_TAG, REASONING_FIELDS};
         let user = json!({"role": "user", "content": "?"});
         let render =
             |messages, is_prompt| self.render(messages, TemplateInputs::default(), is_prompt).unwrap_or_default();
         let shows_sentinel = |reply: Value| render(vec![user.clone(), reply], false).contains(SENTINEL);
         let shows_field = |field: &&str| shows_sentinel(json!({"role": "assistant", "content": "A", *field: SENTINEL}));
+        let mentioned = REASONING_TAGS.into_iter().find(|tags| self.mentions(tags.open) || self.mentions(tags.close));
+        let tags @ ReasoningTags { open, close, .. } = mentioned.unwrap_or(&THINK);
         let prompt = render(vec![user.clone()], true);
-        let opened_by_prompt = prompt.rfind(OPEN_TAG).map(|at| &prompt[at..]).filter(|end| end.trim_end() == OPEN_TAG);
-        let tagged = format!("{OPEN_TAG}{SENTINEL}{CLOSE_TAG}A");
+        let opened_by_prompt = prompt.rfind(open).map(|at| &prompt[at..]).filter(|end| end.trim_end() == *open);
+        let finished = render(vec![user.clone(), json!({"role": "assistant", "content": SENTINEL})], false);
+        let opens_last_turn =
+            finished.split_once(SENTINEL).is_some_and(|(before, _)| before.trim_end().ends_with(open));
+        let opening = opened_by_prompt.map_or(tags.opening(), String::from);
+        let tagged = format!("{open}{SENTINEL}{close}A");
         let call = json!({"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {}}});
+        let shows_field_beside_call = |field: &&str| {
+            shows_sentinel(json!({"role": "assistant", "content": "", "tool_calls": [call], *field: SENTINEL}))
+        };
         ReasoningStyle {
             field: REASONING_FIELDS.into_iter().find(shows_field),
-            strips_tagged_reasoning: !shows_sentinel(json!({"role": "assistant", "content": tagged})),
-            uses_tags: self.mentions(OPEN_TAG) || self.mentions(CLOSE_TAG),
-            opening: opened_by_prompt.unwrap_or("<think>\n").into(),
+            field_beside_calls: REASONING_FIELDS.into_iter().find(shows_field_beside_call),
+            tags,
+            alters_tagged_reasoning: opens_last_turn
+                || !shows_sentinel(json!({"role": "assistant", "content": tagged})),
+            uses_tags: mentioned.is_some(),
+            opening: if opens_last_turn { String::new() } else { opening },
             shows_text_beside_last_call: shows_sentinel(
                 json!({"role": "assistant", "content": SENTINEL, "tool_calls": [call]}),
             ),
@@ -248,6 +261,9 @@ impl ChatRenderer {
             variables["add_generation_prompt"] = false.into();
         }
         let template = self.template(!variables["tools"].is_null())?;
+        if let Some(style) = CallsInContent::of(template) {
+            messages = style.rewrite(messages)?;
+        }
         let mut render = |messages: Vec<Value>| {
             variables.insert("messages".into(), messages.into());
             template.render(&variables)
@@ -270,8 +286,8 @@ impl ChatRenderer {
     }
 }
 
-/// Renders messages whose content may be null, as it is beside a tool call in OpenAI's API. Many templates fail on null
-/// or print it as `None`, and those get an empty string instead.
+/// Renders messages whose content may be null, as it is beside a tool call in OpenAI's API. As in transformers, the
+/// template gets no `content` then. Many templates fail without it or print a placeholder, and those get an empty string.
 fn render_with_null_content(
     mut messages: Vec<Value>,
     render: &mut impl FnMut(Vec<Value>) -> Result<String>,
@@ -279,12 +295,15 @@ fn render_with_null_content(
     if messages.iter().all(|message| !message["content"].is_null()) {
         return render(messages);
     }
+    for fields in messages.iter_mut().filter_map(Value::as_object_mut) {
+        fields.retain(|name, value| name != "content" || !value.is_null());
+    }
     let with_null = render(messages.clone());
     for message in messages.iter_mut().filter(|message| message["content"].is_null()) {
         message["content"] = "".into();
     }
     let Ok(with_null) = with_null else { return render(messages) };
-    let count_nones = |text: &str| text.matches("None").count();
+    let count_nones = |text: &str| text.matches("None").count() + text.matches("null").count();
     if count_nones(&with_null) > 0
         && let Ok(with_empty) = render(messages)
         && count_nones(&with_empty) < count_nones(&with_null)

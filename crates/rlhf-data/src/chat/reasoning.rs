@@ -1,7 +1,7 @@
 //! Moves an assistant's reasoning to where the chat template expects it.
 //!
-//! Datasets keep reasoning in one of three fields, or in `<think>` tags within the content. Each template reads one of
-//! those forms, and some, such as R1-Distill's, strip reasoning from every finished turn.
+//! Datasets keep reasoning in one of three fields, or between tags within the content. Each template reads one of those
+//! forms, and some, such as R1-Distill's, strip reasoning from every finished turn.
 
 use std::ops::Range;
 
@@ -11,41 +11,100 @@ use serde_json::Value;
 use crate::message::content_text;
 
 pub(crate) const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
-pub(crate) const OPEN_TAG: &str = "<think>";
-pub(crate) const CLOSE_TAG: &str = "</think>";
-/// These replace the tags during rendering, so that the template does not strip the reasoning between them.
-const HIDDEN_OPEN: &str = "RLHF_OPENS_REASONING";
-const HIDDEN_CLOSE: &str = "RLHF_CLOSES_REASONING";
+/// This is put inside the tags during rendering, so that the template does not strip the reasoning between them.
+const TAG_BREAKER: &str = "RLHF_HIDES_THIS_TAG";
+
+/// The text that a family of models writes around its reasoning.
+#[derive(Debug, PartialEq)]
+pub struct ReasoningTags {
+    pub(crate) open: &'static str,
+    pub(crate) close: &'static str,
+    /// The end of `open` that is ordinary text, after what may be a special token.
+    label: &'static str,
+    /// The white space that the family's template writes after `open`, before `close`, and after `close`.
+    spaces: [&'static str; 3],
+}
+
+pub(crate) static THINK: ReasoningTags =
+    ReasoningTags { open: "<think>", close: "</think>", label: "", spaces: ["\n", "\n", "\n\n"] };
+static GEMMA4: ReasoningTags =
+    ReasoningTags { open: "<|channel>thought", close: "<channel|>", label: "thought", spaces: ["\n", "\n", ""] };
+static MISTRAL: ReasoningTags = ReasoningTags { open: "[THINK]", close: "[/THINK]", label: "", spaces: [""; 3] };
+pub(crate) static REASONING_TAGS: [&ReasoningTags; 3] = [&THINK, &GEMMA4, &MISTRAL];
+
+impl ReasoningTags {
+    /// The opening tag, split into what may be a special token and the text after it.
+    pub(crate) fn open_parts(&self) -> [&'static str; 2] {
+        [&self.open[..self.open.len() - self.label.len()], self.label]
+    }
+
+    /// The opening tag with the white space that usually follows it.
+    pub(crate) fn opening(&self) -> String {
+        format!("{}{}", self.open, self.spaces[0])
+    }
+
+    /// Returns the byte range of the reasoning at the start of a turn's content. The opening tag may be missing,
+    /// because it may have been part of the prompt.
+    pub(crate) fn reasoning_range(&self, content: &str) -> Option<Range<usize>> {
+        let end = content.find(self.close)?;
+        let start = content[..end].trim_start().strip_prefix(self.open).map_or(0, |rest| end - rest.len());
+        Some(start..end)
+    }
+
+    /// Returns the byte range after the closing tag, or of the whole content if it has no reasoning.
+    pub(crate) fn answer_range(&self, content: &str) -> Range<usize> {
+        content.find(self.close).map_or(0, |at| at + self.close.len())..content.len()
+    }
+
+    /// Makes the tags in `text` unrecognizable, until [`restore_tags`] is called.
+    fn hide(&self, text: String) -> String {
+        let hide = |text: String, tag: &str| text.replace(tag, &format!("{}{TAG_BREAKER}{}", &tag[..1], &tag[1..]));
+        hide(hide(text, self.open), self.close)
+    }
+}
 
 /// Where the reasoning of a reply begins, for a model that reasons between tags.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ReasoningStart {
     Never,
     /// The generation prompt ends with the opening tag.
-    InPrompt,
+    InPrompt(&'static ReasoningTags),
     /// The reply may start with the opening tag.
-    Optional,
+    Optional(&'static ReasoningTags),
 }
 
 impl ReasoningStart {
+    fn tags(self) -> Option<&'static ReasoningTags> {
+        match self {
+            Self::Never => None,
+            Self::InPrompt(tags) | Self::Optional(tags) => Some(tags),
+        }
+    }
+
+    /// Whether the reasoning can stay in a reply's content. `<think>` is ordinary text there, but the other tags are
+    /// special tokens, without which the reasoning would run into the answer.
+    pub fn can_stay_in_content(self) -> bool {
+        self.tags().is_none_or(|tags| *tags == THINK)
+    }
+
     /// Splits a reply into its reasoning and the rest. If the reply `is_growing`, what may yet become a tag is left
     /// out.
     pub fn split(self, text: &str, is_growing: bool) -> (Option<&str>, &str) {
-        let inside = match (self, text.trim_start().strip_prefix(OPEN_TAG)) {
-            (Self::Never, _) => return (None, text),
+        let Some(ReasoningTags { open, close, .. }) = self.tags() else { return (None, text) };
+        let inside = match (self, text.trim_start().strip_prefix(open)) {
             (_, Some(inside)) => inside,
-            (Self::InPrompt, None) => text,
-            (Self::Optional, None) if is_growing && OPEN_TAG.starts_with(text.trim_start()) => return (None, ""),
-            (Self::Optional, None) => return (None, text),
+            (Self::InPrompt(_), None) => text,
+            _ if is_growing && open.starts_with(text.trim_start()) => return (None, ""),
+            _ => return (None, text),
         };
-        let unclosed = if is_growing { crate::before_marker(inside, CLOSE_TAG) } else { inside };
-        let (reasoning, rest) = inside.split_once(CLOSE_TAG).unwrap_or((unclosed, ""));
+        let unclosed = if is_growing { crate::before_marker(inside, close) } else { inside };
+        let (reasoning, rest) = inside.split_once(close).unwrap_or((unclosed, ""));
         (Some(reasoning.trim()).filter(|reasoning| !reasoning.is_empty()), rest.trim_start())
     }
 
     /// Whether a special token with this text must be kept when the reply is decoded.
     pub fn has_marker(self, token: &str) -> bool {
-        self != Self::Never && [OPEN_TAG, CLOSE_TAG].contains(&token)
+        self.tags().is_some_and(|tags| [tags.open_parts()[0], tags.close].contains(&token))
     }
 }
 
@@ -53,10 +112,16 @@ impl ReasoningStart {
 pub(crate) struct ReasoningStyle {
     /// The reasoning field that the template renders, if any.
     pub field: Option<&'static str>,
-    pub strips_tagged_reasoning: bool,
+    /// The same for a turn with tool calls. Gemma 4's earlier templates render the reasoning of no other turn.
+    pub field_beside_calls: Option<&'static str>,
+    /// The tags that the template mentions, or else `<think>`.
+    pub tags: &'static ReasoningTags,
+    /// Whether tagged reasoning has to be rewritten, because the template would strip it or open it a second time.
+    pub alters_tagged_reasoning: bool,
     /// Whether the template mentions the tags, which means that its model reasons in them.
     pub uses_tags: bool,
-    /// The text that opens a turn's reasoning. If the generation prompt opens it, this is the same text.
+    /// The text that opens a turn's reasoning. If the generation prompt opens it, this is the same text. It is empty
+    /// if the template opens the last turn's reasoning itself, as Nemotron Nano 2's does.
     pub opening: String,
     /// Whether the template renders the text beside a tool call in the last turn. If it drops such text from earlier
     /// turns, as gpt-oss's does, it is treating that text as reasoning.
@@ -64,11 +129,16 @@ pub(crate) struct ReasoningStyle {
 }
 
 impl ReasoningStyle {
+    fn field_of(&self, message: &Value) -> Option<&'static str> {
+        self.field.or(self.field_beside_calls.filter(|_| message["tool_calls"].is_array()))
+    }
+
     /// Moves each turn's reasoning to the field that the template reads.
     pub fn rename_fields(&self, messages: &mut [Value]) {
-        let Some(field) = self.field else { return };
         for message in messages.iter_mut().filter(|message| message["role"] == "assistant") {
-            if let Some(reasoning) = take_reasoning(message) {
+            if let Some(field) = self.field_of(message)
+                && let Some(reasoning) = take_reasoning(message)
+            {
                 message[field] = reasoning.into();
             }
         }
@@ -80,7 +150,9 @@ impl ReasoningStyle {
         self.rename_fields(messages);
         let Some(last) = messages.iter_mut().rfind(|message| message["role"] == "assistant") else { return Ok(()) };
         let mut content = content_text(&last["content"]);
-        if self.field.is_none()
+        let field = self.field_of(last);
+        let ReasoningTags { close, spaces: [_, before_close, after_close], .. } = self.tags;
+        if field.is_none()
             && let Some(reasoning) = take_reasoning(last)
         {
             ensure!(
@@ -88,20 +160,22 @@ impl ReasoningStyle {
                 "the last turn has reasoning in a field, and the chat template has no place for any; put it in the \
                  message's `content` as the model should write it, or set data.chat_template to one for reasoning"
             );
-            content = format!("{}{}\n{CLOSE_TAG}\n\n{content}", self.opening, reasoning.trim());
+            content = format!("{}{}{before_close}{close}{after_close}{content}", self.opening, reasoning.trim());
             last["content"] = content.as_str().into();
         }
-        let Some(reasoning) = tagged_range(&content).filter(|_| self.strips_tagged_reasoning) else { return Ok(()) };
-        let rest = &content[reasoning.end + CLOSE_TAG.len()..];
+        let Some(reasoning) = self.tags.reasoning_range(&content).filter(|_| self.alters_tagged_reasoning) else {
+            return Ok(());
+        };
+        let rest = &content[reasoning.end + close.len()..];
         let reasoning = content[reasoning].trim_start();
-        match self.field {
+        match field {
             Some(field) if last[field].is_null() => {
                 last[field] = reasoning.trim_end().into();
                 last["content"] = rest.trim_start().into();
             }
             _ => {
-                let shown = format!("{}{reasoning}{CLOSE_TAG}{rest}", self.opening);
-                last["content"] = shown.replace(OPEN_TAG, HIDDEN_OPEN).replace(CLOSE_TAG, HIDDEN_CLOSE).into();
+                let shown = format!("{}{reasoning}{close}{rest}", self.opening);
+                last["content"] = self.tags.hide(shown).into();
             }
         }
         Ok(())
@@ -110,23 +184,7 @@ impl ReasoningStyle {
 
 /// Restores the tags that [`ReasoningStyle::keep_last_reasoning`] hid.
 pub(crate) fn restore_tags(text: String) -> String {
-    if !text.contains(HIDDEN_CLOSE) {
-        return text;
-    }
-    text.replace(HIDDEN_OPEN, OPEN_TAG).replace(HIDDEN_CLOSE, CLOSE_TAG)
-}
-
-/// Returns the byte range of the reasoning at the start of a turn's content. The opening tag may be missing, because it
-/// may have been part of the prompt.
-pub(crate) fn tagged_range(content: &str) -> Option<Range<usize>> {
-    let end = content.find(CLOSE_TAG)?;
-    let start = content[..end].trim_start().strip_prefix(OPEN_TAG).map_or(0, |rest| end - rest.len());
-    Some(start..end)
-}
-
-/// Returns the byte range after the closing tag, or of the whole content if it has no reasoning.
-pub(crate) fn answer_range(content: &str) -> Range<usize> {
-    content.find(CLOSE_TAG).map_or(0, |at| at + CLOSE_TAG.len())..content.len()
+    if text.contains(TAG_BREAKER) { text.replace(TAG_BREAKER, "") } else { text }
 }
 
 /// Removes and returns the first reasoning field that is not blank.

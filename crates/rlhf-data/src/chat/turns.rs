@@ -108,10 +108,31 @@ impl<'a> RenderedChat<'a> {
             {
                 known.insert(kind, [&self.text[gap.start..turn.start], &self.text[turn.end..gap.end]]);
             }
-            turns.push(turn);
+            match self.split_around_results(at, &turn) {
+                Some(parts) => turns.extend(parts),
+                None => turns.push(turn),
+            }
         }
         self.require_results_outside(&turns, prompt)?;
         Ok(turns)
+    }
+
+    /// Returns a turn's calls and its content as two ranges, if the template writes the results between them, as
+    /// Gemma 4's does.
+    fn split_around_results(&self, at: usize, turn: &Range<usize>) -> Option<[Range<usize>; 2]> {
+        let first_result = self.message_ranges.get(at + 1)?.as_ref().filter(|_| self.role(at + 1) == "tool")?;
+        let content_end = self.message_ranges[at].as_ref()?.end;
+        if content_end <= first_result.start {
+            return None;
+        }
+        let mut messages = self.messages[..=at].to_vec();
+        messages[at]["content"] = "".into();
+        let rest = self.rest_of_call(messages)?;
+        let calls_end = turn.start + self.text.get(turn.start..first_result.start)?.rfind(&rest)? + rest.len();
+        // The assistant's next message continues the same turn.
+        let next_role = (at + 1..self.messages.len()).map(|at| self.role(at)).find(|&role| role != "tool");
+        let end = if next_role == Some("assistant") { content_end } else { turn.end };
+        Some([turn.start..calls_end, self.content_start(at)?..end])
     }
 
     /// Fails if a tool's result lies within a trained turn.
@@ -148,7 +169,7 @@ impl<'a> RenderedChat<'a> {
             neighbours: [self.role(at - 1), self.role(at + 1)],
             has_calls: message["tool_calls"].is_array(),
             has_content: !content.is_empty(),
-            has_reasoning: reasoning::tagged_range(&content).is_some()
+            has_reasoning: self.chat.reasoning().tags.reasoning_range(&content).is_some()
                 || reasoning::REASONING_FIELDS.iter().any(|field| message[field].is_string()),
             follows_last_user_message: last_user_message.is_none_or(|question| question < at),
         }
@@ -193,12 +214,13 @@ impl<'a> RenderedChat<'a> {
             (Some(content_start), None) => content_start,
             (None, range) => range?.start,
         };
-        let start = self.header_end(at, text_start).unwrap_or(text_start);
+        let start =
+            self.header_end(at, text_start).or_else(|| self.headerless_start(at, text_start)).unwrap_or(text_start);
         if at + 1 == self.messages.len() {
             return Some(start..self.text.len());
         }
         let text_end = own_text.map_or(text_start, |range| range.end);
-        if let Some(rest) = self.rest_of_call(at)
+        if let Some(rest) = self.rest_of_call(self.messages[..=at].to_vec())
             && self.text[text_end..].starts_with(&rest)
         {
             return Some(start..text_end + rest.len());
@@ -218,11 +240,20 @@ impl<'a> RenderedChat<'a> {
         Some(header_start + header.len())
     }
 
-    /// Returns what follows the name of a turn's last tool call if the chat ends there. Some templates end a turn with
-    /// calls differently from other turns.
-    fn rest_of_call(&self, at: usize) -> Option<String> {
-        let mut messages = self.messages[..=at].to_vec();
-        let last_call = messages[at].get_mut("tool_calls")?.as_array_mut()?.last_mut()?;
+    /// Finds the start of a turn without a header, as after a tool's result in Gemma 4. It is where plain content would
+    /// start, which is before the markers of any reasoning or calls.
+    fn headerless_start(&self, at: usize, text_start: usize) -> Option<usize> {
+        let mut probe = self.messages.clone();
+        probe[at] = json!({"role": "assistant", "content": SENTINEL});
+        let rendered = self.render(&probe, false)?;
+        let (before_content, _) = rendered.split_once(SENTINEL)?;
+        self.text[..text_start].starts_with(before_content).then_some(before_content.len())
+    }
+
+    /// Returns what follows the name of the last message's last tool call. Some templates end a turn with calls
+    /// differently from other turns.
+    fn rest_of_call(&self, mut messages: Vec<Value>) -> Option<String> {
+        let last_call = messages.last_mut()?.get_mut("tool_calls")?.as_array_mut()?.last_mut()?;
         last_call["function"]["name"] = SENTINEL.into();
         Some(self.render(&messages, false)?.split_once(SENTINEL)?.1.into())
     }

@@ -49,12 +49,27 @@ impl<'a> LarkWriter<'a> {
         self.define("rule", "", body)
     }
 
+    /// Defines a rule that refers to itself. `body` receives its name.
+    pub fn recursive_rule(&mut self, body: impl FnOnce(&str) -> String) -> String {
+        let body = body(&self.next_name("rule"));
+        self.rule(&body)
+    }
+
+    pub fn check_size(&self) -> Result<()> {
+        ensure!(self.definitions.len() < 10_000, "the schema is too large");
+        Ok(())
+    }
+
     fn terminal(&mut self, body: &str) -> String {
         self.define("TERMINAL", "", body)
     }
 
+    fn next_name(&self, prefix: &str) -> String {
+        format!("{prefix}_{}", self.definitions.len())
+    }
+
     fn define(&mut self, prefix: &str, attributes: &str, body: &str) -> String {
-        let name = format!("{prefix}_{}", self.definitions.len());
+        let name = self.next_name(prefix);
         self.definitions.push(format!("{name}{attributes}: {body}"));
         name
     }
@@ -120,10 +135,9 @@ impl<'a> LarkWriter<'a> {
 
     fn tagged_value_within(&mut self, schema: Schema, closer: &str, depth: usize) -> Result<String> {
         ensure!(depth > 0, "an argument's `$ref`s and unions are nested more than {MAX_DEPTH} deep");
-        ensure!(self.definitions.len() < 10_000, "the schema is too large");
+        self.check_size()?;
         let value = schema.value;
-        let constants = value.get("const").map(std::slice::from_ref).or(value["enum"].as_array().map(Vec::as_slice));
-        if let Some(constants) = constants {
+        if let Some(constants) = constants(value) {
             let written = |constant: &Value| quoted(&constant.as_str().map_or(constant.to_string(), String::from));
             return Ok(format!("{} {}", one_of(&Vec::from_iter(constants.iter().map(written))), self.marker(closer)));
         }
@@ -146,8 +160,44 @@ impl<'a> LarkWriter<'a> {
     }
 }
 
+/// Matches a function's arguments in the order of its schema. Those that are not required may be left out.
+pub fn argument_list(
+    lark: &mut LarkWriter,
+    schema: Schema,
+    separator: &str,
+    argument: impl Fn(&mut LarkWriter, &str, Schema) -> Result<String>,
+) -> Result<String> {
+    // These match the arguments after the current one: as the start of the list, and after another argument.
+    let mut as_start = String::new();
+    let mut as_continuation = String::new();
+    for (key, value) in schema.value["properties"].as_object().into_iter().flatten().rev() {
+        let body = argument(lark, key, Schema { value, ..schema })?;
+        let current = lark.rule(&body);
+        let with_current = format!("{current} {as_continuation}");
+        if required_names(schema.value).any(|name| name == key) {
+            as_start = lark.rule(&with_current);
+            as_continuation = lark.rule(&format!("{separator} {with_current}"));
+        } else {
+            let choice =
+                if as_start.is_empty() { format!("({with_current})?") } else { format!("{with_current} | {as_start}") };
+            as_start = lark.rule(&choice);
+            as_continuation = lark.rule(&format!("({separator} {current})? {as_continuation}"));
+        }
+    }
+    Ok(as_start)
+}
+
+pub fn required_names(schema: &Value) -> impl Iterator<Item = &str> {
+    schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str)
+}
+
+/// Returns the values of a schema's `const` or `enum`.
+pub fn constants(schema: &Value) -> Option<&[Value]> {
+    schema.get("const").map(std::slice::from_ref).or(schema["enum"].as_array().map(Vec::as_slice))
+}
+
 /// Returns the schemas that a `$ref`, a union or a list of types stands for.
-fn branches(Schema { value, root, .. }: Schema) -> Result<Option<Vec<Value>>> {
+pub fn branches(Schema { value, root, .. }: Schema) -> Result<Option<Vec<Value>>> {
     if let Some(reference) = value["$ref"].as_str() {
         let target = reference.strip_prefix('#').and_then(|pointer| root.pointer(pointer));
         return Ok(Some(vec![target.with_context(|| format!("the schema has no `{reference}`"))?.clone()]));

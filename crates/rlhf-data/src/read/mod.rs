@@ -1,7 +1,7 @@
 //! Streams the rows of data files, and records where each row came from.
 
 mod delimited;
-mod json;
+pub(crate) mod json;
 mod parquet;
 mod text;
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::Tokenizer;
 use crate::calls::{CALL_FORMATS, ToolCall, ToolCallFormat};
-use crate::chat::reasoning::{CLOSE_TAG, OPEN_TAG, ReasoningStart};
+use crate::chat::reasoning::{ReasoningStart, ReasoningStyle};
 use crate::chat::{SENTINEL, TemplateInputs};
 
 /// Mistral's templates require call ids of nine letters or digits.
@@ -33,12 +33,13 @@ impl Tokenizer {
     /// Finds where the reasoning of a reply to this chat prompt begins.
     pub fn reasoning_start(&self, prompt: &[u32]) -> Result<ReasoningStart> {
         /// A tag and the white space after it take at most this many tokens.
-        const TAIL_TOKENS: usize = 16;
+        const TAIL_TOKENS: usize = 32;
         let tail = self.decode_with_special_tokens(&prompt[prompt.len().saturating_sub(TAIL_TOKENS)..])?;
+        let &ReasoningStyle { tags, uses_tags, .. } = self.chat.reasoning();
         Ok(match tail.trim_end() {
-            tail if tail.ends_with(OPEN_TAG) => ReasoningStart::InPrompt,
-            tail if tail.ends_with(CLOSE_TAG) || !self.chat.reasoning().uses_tags => ReasoningStart::Never,
-            _ => ReasoningStart::Optional,
+            tail if tail.ends_with(tags.open) => ReasoningStart::InPrompt(tags),
+            tail if tail.ends_with(tags.close) || !uses_tags => ReasoningStart::Never,
+            _ => ReasoningStart::Optional(tags),
         })
     }
 

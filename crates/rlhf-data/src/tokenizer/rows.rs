@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Context, Error, Result, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Tokenizer;
 use super::windows::without_middle;
@@ -51,14 +51,40 @@ impl Tokenizer {
         self.chat.render(messages, TemplateInputs::default(), add_generation_prompt)
     }
 
-    /// Renders a finished chat as transformers does. With `keeps_reasoning`, the last turn keeps its reasoning, as it
-    /// does in a demonstration or a preference pair.
+    /// Renders a finished chat as transformers does. With `keeps_reasoning`, the last turn keeps its reasoning and gets
+    /// its end token, as it does in a demonstration or a preference pair.
     pub fn render_chat(&self, messages: &[Value], inputs: TemplateInputs, keeps_reasoning: bool) -> Result<String> {
         let mut messages = messages.to_vec();
+        let mut end = None;
         if keeps_reasoning {
             self.chat.reasoning().keep_last_reasoning(&mut messages)?;
+            end = self.missing_end_token(&messages, inputs);
         }
-        self.chat.render(messages, inputs, false).map(restore_tags)
+        Ok(restore_tags(self.chat.render(messages, inputs, false)?) + end.as_deref().unwrap_or_default())
+    }
+
+    /// Whether the template writes no token to end a turn. GLM's models stop at the next role's token instead.
+    fn leaves_turns_open(&self) -> bool {
+        self.has_template() && self.turn_end.is_none()
+    }
+
+    /// Returns the end token that would follow a chat's last turn, if the template [leaves it
+    /// out](Self::leaves_turns_open).
+    fn missing_end_token(&self, messages: &[Value], inputs: TemplateInputs) -> Option<String> {
+        let reply = messages.last().filter(|last| self.leaves_turns_open() && last["role"] == "assistant")?;
+        let next = json!({"role": if reply["tool_calls"].is_array() { "tool" } else { "user" }, "content": "?"});
+        let following = self.tokens_between_turns(reply, false, &[next], inputs, usize::MAX).ok()?;
+        self.special_token(*following.first().filter(|id| self.end_tokens.contains(id))?)
+    }
+
+    /// Extends each turn over the end token that follows it, without which the model would not learn to stop.
+    fn include_end_tokens(&self, text: &str, turns: &mut [Range<usize>]) {
+        let ends = Vec::from_iter(self.end_tokens.iter().filter_map(|&id| self.special_token(id)));
+        for turn in turns {
+            if !ends.iter().any(|end| text[turn.clone()].trim_end().ends_with(end)) {
+                turn.end += ends.iter().find(|end| text[turn.end..].starts_with(*end)).map_or(0, String::len);
+            }
+        }
     }
 
     /// Renders a row's prompt with its tools, followed by the generation prompt.
@@ -158,11 +184,17 @@ impl Tokenizer {
             }
             Transcript::Chat { messages, prompt } => {
                 let chat = RenderedChat::new(&self.chat, messages, inputs)?;
+                let mut trained = chat.trained_turns(*prompt)?;
+                let mut text = chat.text;
+                if self.leaves_turns_open() {
+                    text.extend(self.missing_end_token(messages, inputs));
+                    self.include_end_tokens(&text, &mut trained);
+                }
                 Ok(RenderedTranscript {
-                    trained: chat.trained_turns(*prompt)?,
+                    text,
+                    trained,
                     is_raw: !self.has_template(),
                     drops_reasoning: chat.drops_reasoning,
-                    text: chat.text,
                 })
             }
         }

@@ -16,6 +16,17 @@ const CLASS_TOKENS: [(&str, &[(&str, &str)]); 3] = [
     ("llama", &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")]),
 ];
 
+/// The commands that write `tokenizer.json` for a tokenizer of one of transformers' own classes.
+const CONVERT_STANDARD: &str = "  pip install transformers sentencepiece protobuf tiktoken\n  \
+    python -c \"from transformers import AutoTokenizer as A; A.from_pretrained('.').save_pretrained('.')\"";
+/// The same for a tokenizer with code of its own, such as Kimi's. Only that code knows the pattern that splits text.
+const CONVERT_TIKTOKEN: &str = "  pip install transformers tiktoken blobfile\n  \
+    python -c \"import tiktoken; from transformers import AutoTokenizer as A; \
+    from transformers.integrations.tiktoken import convert_tiktoken_to_fast as convert; \
+    [e] = [e for e in vars(A.from_pretrained('.', trust_remote_code=True)).values() \
+    if isinstance(e, tiktoken.Encoding)]; convert(e, '.')\"\n\
+    That runs the model's own tokenizer code, which has to be built on tiktoken";
+
 pub fn build(files: &TokenizerFiles) -> Result<Tokenizer> {
     let config = Value::Object(files.json(TOKENIZER_CONFIG)?);
     let mut tokenizer = match (files.bytes(TOKENIZER), files.bytes(VOCABULARY)) {
@@ -30,7 +41,11 @@ pub fn build(files: &TokenizerFiles) -> Result<Tokenizer> {
             let built = str::from_utf8(bytes).map_err(Error::from).and_then(|text| word_piece_tokenizer(text, &config));
             built.context("vocab.txt is damaged")?
         }
-        _ => bail!("there is no tokenizer.json; save the tokenizer again with transformers' save_pretrained"),
+        _ => bail!(
+            "there is no tokenizer.json, and SentencePiece and tiktoken vocabularies are not read. To convert one, run \
+             this in the model's folder, which `hf download NAME --local-dir FOLDER` makes for a model on the hub:\n{}",
+            if config["auto_map"].is_null() { CONVERT_STANDARD } else { CONVERT_TIKTOKEN }
+        ),
     };
     // The file may have padding and truncation settings from whoever saved it. transformers ignores them too.
     tokenizer.with_padding(None).with_truncation(None).map_err(Error::msg)?;

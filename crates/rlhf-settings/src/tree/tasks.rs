@@ -17,8 +17,8 @@ section! {
         verl_config: Option<PathBuf> = None;
         /// A Python file of functions with verl's `@function_tool` decorator.
         verl_functions: Option<PathBuf> = None;
-        /// The tool call parser: `hermes`, `qwen3_coder`, `glm`, `mistral`, `gpt-oss`, `lfm2`, `olmo3` or
-        /// `llama3_json`. By default it is detected from the chat template.
+        /// The tool call parser: `hermes`, `qwen3_coder`, `glm`, `mistral`, `gpt-oss`, `lfm2`, `olmo3`, `llama3_json`,
+        /// `gemma4`, `nemotron_json`, `granite` or `glm4`. By default it is detected from the chat template.
         #[used_by(EVERY_COMMAND)]
         format: Option<String> = None;
         /// Run at most this many of a turn's tool calls. For verl's tools the default is 1.
