@@ -1,5 +1,6 @@
 """Compares the JSON schemas that rlhf and transformers derive from tool functions, including the order of their keys."""
 
+import enum
 import json
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ from transformers.utils import get_json_schema
 sys.path.append(str(Path(__file__).parents[2] / "crates/rlhf-rollout/src/python"))
 from rlhf_schemas import schema_of  # noqa: E402
 
-HINTS = [int, float, str, bool, Any, list, dict, Path, list[str], list[list[int]], dict[str, float], tuple[int, str]]
+HINTS = [int, float, str, bool, Any, list, dict, list[str], list[list[int]], dict[str, float], tuple[int, str]]
 HINTS += [
     Optional[int],
     str | None,
@@ -19,6 +20,8 @@ HINTS += [
     Literal["a", "b"],
     Literal[1, "a"],
     int | Any,
+    list | tuple,
+    enum.Enum("Size", {"SMALL": "s", "LARGE": 2}),
 ]
 DOCSTRINGS = [
     "Does it.\n\n    Args:\n        a: One.\n        b: Two.\n    ",
@@ -28,7 +31,7 @@ DOCSTRINGS = [
 
 for hint in HINTS:
     for docstring in DOCSTRINGS:
-        for returns in [{}, {"return": hint}, {"return": None}]:
+        for returns in [{}, {"return": hint}, {"return": None}, {"return": list[Path]}]:
 
             def tool(self, a, b=None):
                 pass

@@ -1,5 +1,6 @@
 """Builds a tool's JSON schema from its type hints and Google-style docstring. The result matches transformers'."""
 
+import enum
 import inspect
 import json
 import re
@@ -7,20 +8,23 @@ import types
 import typing
 from typing import Any, Callable
 
-JSON_TYPES = {int: "integer", float: "number", str: "string", bool: "boolean", type(None): "null"}
+JSON_TYPES: "dict[Any, str]" = {int: "integer", float: "number", str: "string", bool: "boolean", type(None): "null"}
+BARE_TYPES: "dict[Any, str]" = {**JSON_TYPES, list: "array", tuple: "array", dict: "object"}
 SECTION_HEADINGS = "Args:|Returns:|Raises:"
 
 
 def schema_of_hint(hint: Any) -> "dict[str, Any]":
     origin = typing.get_origin(hint)
     members = typing.get_args(hint)
+    if origin is None and is_enum(hint):
+        return schema_of_choices([member.value for member in hint])
     if origin is None:
-        return {} if hint is Any else {"type": JSON_TYPES.get(hint, "object")}
+        # transformers rejects any other class.
+        return {} if hint is Any else {"type": BARE_TYPES.get(hint, "object")}
     if origin in (typing.Union, getattr(types, "UnionType", None)):
         return schema_of_union(members)
     if origin is typing.Literal:
-        json_types = list(dict.fromkeys(JSON_TYPES[type(member)] for member in members))
-        return {"type": json_types[0] if len(json_types) == 1 else json_types, "enum": list(members)}
+        return schema_of_choices(list(members))
     if origin in (list, tuple) and not members:
         return {"type": "array"}
     if origin is list:
@@ -34,12 +38,31 @@ def schema_of_hint(hint: Any) -> "dict[str, Any]":
     raise TypeError(f"the hint {hint} has no JSON schema; use plain types, lists and dicts")
 
 
+def is_enum(hint: Any) -> bool:
+    return isinstance(hint, type) and issubclass(hint, enum.Enum)
+
+
+def has_custom_class(hint: Any) -> bool:
+    origin = typing.get_origin(hint)
+    if origin is None:
+        return not (hint is Any or hint in BARE_TYPES or is_enum(hint))
+    return origin is not typing.Literal and any(map(has_custom_class, typing.get_args(hint)))
+
+
+def schema_of_choices(values: "list[Any]") -> "dict[str, Any]":
+    if not values or any(type(value) not in JSON_TYPES for value in values):
+        raise TypeError(f"the choices {values} have no JSON schema; use strings, numbers or booleans")
+    json_types = list(dict.fromkeys(JSON_TYPES[type(value)] for value in values))
+    return {"type": json_types[0] if len(json_types) == 1 else json_types, "enum": values}
+
+
 def schema_of_union(members: "tuple[Any, ...]") -> "dict[str, Any]":
     options = [schema_of_hint(member) for member in members if member is not type(None)]
     if len(options) == 1:
         schema = options[0]
-    elif all(isinstance(option.get("type"), str) for option in options):
-        schema = {"type": sorted(option["type"] for option in options)}
+    elif all(list(option) == ["type"] for option in options):
+        json_types = sorted({option["type"] for option in options})
+        schema = {"type": json_types[0] if len(json_types) == 1 else json_types}
     else:
         schema = {"anyOf": options}
     if type(None) in members:
@@ -98,7 +121,7 @@ def schema_of(function: Callable[..., Any]) -> "dict[str, Any]":
 
     summary = re.split(SECTION_HEADINGS, docstring)[0].strip()
     schema: "dict[str, Any]" = {"name": name, "description": summary, "parameters": parameters}
-    if "return" in hints:
+    if "return" in hints and not has_custom_class(hints["return"]):
         schema["return"] = schema_of_hint(hints["return"])
         returns = docstring_section(docstring, "Returns:", "Raises:")
         if returns is not None:
