@@ -51,6 +51,47 @@ fn pass_rate_samples_rows_in_proportion_to_the_variance_of_passing() {
     assert!(counts[2].abs_diff(4000) < 160, "{counts:?}");
 }
 
+/// With roles, each role's episodes of a row are a group of their own.
+#[test]
+fn pass_rate_keeps_a_row_while_any_of_its_roles_has_mixed_results() {
+    const MIXED: [f64; 2] = [1.0, 0.0];
+    const SOLVED: [f64; 2] = [1.0, 1.0];
+    let mut curriculum = plugin("pass_rate:fraction=1");
+    for (batch, row, roles) in [
+        (1, 0, [MIXED, SOLVED]),
+        (1, 1, [SOLVED, MIXED]),
+        (1, 2, [SOLVED, SOLVED]),
+        (1, 3, [MIXED, MIXED]),
+        (2, 3, [SOLVED, SOLVED]),
+    ] {
+        for scores in &roles {
+            let mut group = Group::default();
+            group.batch = batch;
+            group.row = row;
+            group.scores = scores;
+            curriculum.record(&group).unwrap();
+        }
+    }
+    let mut selection = Selection::default();
+    selection.batch_size = 4;
+    let mut rows = curriculum.select(&selection, &[10, 11, 12, 13]).unwrap();
+    rows.sort_unstable();
+    assert_eq!(rows, [0, 1, 10, 11]);
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn with_a_lag_a_generated_row_is_made_once() {
+    let sandbox = with_prompts();
+    let generator =
+        "def row(index, seed):\n    print(index, file=open('made.txt', 'a'))\n    return {'prompt': 'Row'}\n";
+    sandbox.write("generator.py", generator);
+    sandbox
+        .train("run", &format!("{JOB} data.generator=generator.py rollout.lag=1 data.batch_size=40 trainer.steps=2"));
+    // The first 64 rows are also made at the start, to check them.
+    assert_eq!(sandbox.read("made.txt").lines().filter(|&index| index == "70").count(), 1);
+}
+
 #[test]
 fn replay_trains_on_earlier_groups_with_importance_weights() {
     let sandbox = with_prompts();

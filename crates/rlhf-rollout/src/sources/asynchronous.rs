@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_data::Batch;
+use rlhf_data::{Batch, Example};
 use rlhf_host::Instance;
 use rlhf_model::{Cluster, Model};
 use rlhf_rewards::Rewards;
@@ -53,6 +53,9 @@ struct QueuedBatch {
     /// The rows that were selected. Older versions have none, because they always took those of the data order.
     #[serde(default)]
     rows: Option<Vec<usize>>,
+    /// Those rows, tokenized. A batch from a checkpoint does not have them.
+    #[serde(skip)]
+    examples: Option<Vec<Arc<Example>>>,
     /// The number of training steps that the sampling weights had taken.
     #[serde(rename = "steps")]
     policy_steps: usize,
@@ -107,8 +110,14 @@ impl<'a> AsyncSource<'a> {
         for position in first..=last {
             let rows = feed.select_rows(position)?;
             let examples = feed.examples(&rows)?;
-            thread.submit(RolloutRequest::new(feed, examples, position + 1), weights.clone())?;
-            self.queue.push_back(QueuedBatch { position, rows: Some(rows), policy_steps: self.step - 1, result: None });
+            thread.submit(RolloutRequest::new(feed, examples.clone(), position + 1), weights.clone())?;
+            self.queue.push_back(QueuedBatch {
+                position,
+                rows: Some(rows),
+                examples: Some(examples),
+                policy_steps: self.step - 1,
+                result: None,
+            });
         }
         Ok(())
     }
@@ -147,8 +156,15 @@ impl Source for AsyncSource<'_> {
         };
         let staleness = self.step - 1 - queued.policy_steps;
         let feed = &mut self.online.feed;
-        let rows = queued.rows.clone().unwrap_or_else(|| feed.order.peek(position).1);
-        let request = RolloutRequest::new(feed, feed.examples(&rows)?, position + 1);
+        let examples = match (&queued.examples, &queued.rows) {
+            (Some(examples), _) => examples.clone(),
+            (None, Some(rows)) => feed.examples(rows)?,
+            (None, None) => {
+                let (_, rows) = feed.order.peek(position);
+                feed.examples(&rows)?
+            }
+        };
+        let request = RolloutRequest::new(feed, examples, position + 1);
         let mut batch = self.online.score_rollout(&request, rollout, epoch, rewards, step)?;
         batch.metrics.set("training/staleness", staleness as f64);
         Ok(batch)
