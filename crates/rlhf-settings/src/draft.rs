@@ -15,6 +15,8 @@ pub struct DraftSettings {
     pub settings: Settings,
     pub is_demo: bool,
     pub secrets: Secrets,
+    /// The adapter or else the model that the config file names, whatever the arguments put in its place.
+    pub model_in_file: Option<String>,
     /// For each of our keys that was given, how the user spelt it: as ours, as verl's, or as a `--plugin`.
     pub(crate) given: BTreeMap<String, String>,
     /// The keys that come from a run's own `config.yaml`, and that the user has not given again.

@@ -83,6 +83,52 @@ fn slow_both_apis_of_verifiers_supply_rows_rewards_and_details() {
 }
 
 #[test]
+#[ignore = "needs Python with verifiers"]
+fn slow_a_rubric_that_compares_a_groups_episodes_is_rejected() {
+    let job = environment_job("verifiers-0.1", "verifiers:old-digits");
+    with_environments()
+        .run_expecting_error(&format!("train {job} environment.args.compares_group=true"), &["group reward function"]);
+}
+
+#[test]
+#[ignore = "needs Python with verifiers and reasoning-gym"]
+fn slow_an_environment_scores_the_rows_of_the_users_files() {
+    let sandbox = with_environments();
+    // Every reply ends with the empty answer, and none with the other.
+    sandbox.write_rows("val.jsonl", ["", "never"].map(|answer| json!({"question": "Row 1", "answer": answer})));
+    let validate = "data.val_files=val.jsonl val.only=true";
+    let scores = |out: &str, job: &str| {
+        sandbox.run(&format!("train {job} {validate} val.dump_dir={out}-dump --out {out}"));
+        column(&json_lines(&sandbox.read(&format!("{out}-dump/0.jsonl"))), "score")
+    };
+    assert_eq!(scores("old", &environment_job("verifiers-0.1", "verifiers:old-digits")), [1.0, 0.0]);
+
+    // The greedy reply is made the answer of one row.
+    let gym = |task: &str| environment_job("agents", &format!("reasoning-gym:{task} data.max_response_length=4"));
+    scores("first", &gym("family_relationships"));
+    let reply = json_lines(&sandbox.read("first-dump/0.jsonl"))[0]["output"].as_str().unwrap().trim().to_owned();
+    sandbox.write_rows("val.jsonl", ["never", &reply].map(|answer| json!({"question": "Row 1", "answer": answer})));
+    assert_eq!(scores("gym", &gym("family_relationships")), [0.0, 1.0]);
+
+    sandbox.run_expecting_error(&format!("train {} {validate}", gym("n_queens")), &["`metadata`"]);
+    let taskset = environment_job("verifiers-0.4", "verifiers:new-digits");
+    sandbox.run_expecting_error(&format!("train {taskset} {validate}"), &["column `task`"]);
+}
+
+#[test]
+#[ignore = "needs Python with verifiers"]
+fn slow_a_run_on_stored_trajectories_validates_in_their_environment() {
+    let sandbox = with_environments();
+    let job = environment_job("verifiers-0.1", "verifiers:old-digits");
+    sandbox.run(&format!("rollout {job} data.train_max_samples=4 --out stored.parquet"));
+    let steps = sandbox.train("run", &format!("{job} data.train_files=stored.parquet trainer.steps=1"));
+    assert!(steps[0]["val-core/old-digits/reward/mean@1"].is_number());
+    let stored = Vec::from_iter(crate::rows(&sandbox, "stored.parquet").iter().map(|row| row.reward.unwrap()));
+    let mean = stored.iter().sum::<f64>() / stored.len() as f64;
+    assert!((number(&steps[1], "critic/score/mean") - mean).abs() < 1e-6);
+}
+
+#[test]
 #[ignore = "needs Python with openenv"]
 fn slow_an_openenv_server_with_one_session_scores_each_turn() {
     let sandbox = with_environments();

@@ -120,6 +120,8 @@ class OpenEnv:
         return {"data_source": "openenv", "seed": index if is_held_out else HELD_OUT_ROWS + seed}
 
     def run(self, row: "dict[str, Any]", base_url: str, api_key: str, **_: Any) -> Any:
+        if not isinstance(row.get("seed"), int):
+            raise ValueError("a file's rows need an integer column `seed`, with which the environment is reset")
         # Another rank may hold the server's last session. `rollout.timeout` ends the wait.
         while True:
             with contextlib.closing(Session(self.url)) as session, contextlib.suppress(AtCapacityError):

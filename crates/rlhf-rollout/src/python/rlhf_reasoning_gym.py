@@ -54,13 +54,27 @@ class ReasoningGym:
                 }
         raise ValueError("it has too few different questions for a held-out set; widen it with environment.args")
 
+    def entry_of(self, row: "dict[str, Any]") -> Any:
+        """Returns the entry that a row was made from. A row of the user's file is an entry itself."""
+        if isinstance(row.get("problem"), int):
+            return self.entry(row["problem"])
+        entry = {"metadata": {}, **row}
+        try:
+            self.dataset.score_answer(entry["answer"], entry)
+        except Exception as error:
+            raise ValueError(
+                f"`{self.name}` cannot score the row's own answer ({error!r}); "
+                "a file's rows need the task's columns `question`, `answer` and `metadata`"
+            ) from error
+        return entry
+
     def score(self, row: "dict[str, Any]", reply: str) -> "dict[str, Any]":
         """Scores what is between the reply's answer tags, or the whole reply if it has none."""
         from reasoning_gym.utils import extract_answer
 
         tagged = extract_answer(reply)
         answer = reply.strip() if tagged is None else tagged
-        entry = self.entry(row["problem"])
+        entry = self.entry_of(row)
         details = {"has_tags": tagged is not None, "is_unreadable": False, "pred": answer}
         try:
             score = self.dataset.score_answer(answer, entry)

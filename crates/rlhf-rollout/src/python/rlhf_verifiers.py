@@ -49,6 +49,11 @@ class DatasetEnvironment:
         for member in getattr(environment, "envs", [environment]):
             if any("Sandbox" in base.__name__ for base in type(member).__mro__):
                 raise ValueError("it runs in a cloud sandbox, which rlhf does not use; choose a local environment")
+            if getattr(member.rubric, "has_group_rewards", False):
+                raise ValueError(
+                    "its rubric has a group reward function, and rlhf scores each episode alone; "
+                    "remove that function, or compare a group's episodes in an advantage plugin"
+                )
         datasets = [
             each for each in (environment.build_dataset(), environment.build_eval_dataset()) if each is not None
         ]
@@ -72,13 +77,23 @@ class DatasetEnvironment:
             "example": location,
         }
 
+    def example_of(self, row: "dict[str, Any]") -> Any:
+        """Returns the example that a row was made from. A row of the user's file is formatted as the dataset's are."""
+        from datasets import Dataset
+
+        if isinstance(row.get("example"), dict):
+            return self.example(**row["example"])
+        if "prompt" not in row and "question" not in row:
+            raise ValueError("a file's rows need the columns of its dataset, such as `question` and `answer`")
+        return self.environment._format_dataset_source(Dataset.from_list([row]))[0]
+
     async def run(self, row: "dict[str, Any]", base_url: str, api_key: str, **_: Any) -> Any:
         from verifiers.clients import resolve_client
         from verifiers.types import ClientConfig
 
         client = resolve_client(ClientConfig(api_base_url=base_url, api_key_var=export_key(api_key), max_retries=0))
         try:
-            output = await self.environment.run_rollout(self.example(**row["example"]), client, "policy", {})
+            output = await self.environment.run_rollout(self.example_of(row), client, "policy", {})
         finally:
             await client.close()
         if output.get("error"):
@@ -164,6 +179,8 @@ class TasksetEnvironment:
     async def run(self, row: "dict[str, Any]", base_url: str, api_key: str, **_: Any) -> Any:
         from verifiers.v1.clients import EvalClientConfig, ModelContext
 
+        if not isinstance(row.get("task"), int):
+            raise ValueError("a file's rows need an integer column `task`, which is a position in the task set")
         self.client = EvalClientConfig(base_url=base_url, api_key_var=export_key(api_key))
         async with self.environment.serving():
             episode = await self.environment.run_episode(self.task(row["task"]), ModelContext("policy", self.client))

@@ -1,13 +1,11 @@
 //! Resolves the commands that train nothing: `rollout`, `eval`, `serve` and `chat`.
 
 use anyhow::{Result, ensure};
-use rlhf_data::read_text;
 use rlhf_dist::World;
 use rlhf_model::ModelUse;
 use rlhf_rollout::{DataPurpose, Dataset};
 use rlhf_settings::{Command, Inputs, Objective, RunFacts};
 use rlhf_track::console;
-use serde_json::Value;
 
 use super::{Resolver, limits, plugins};
 use crate::folder;
@@ -75,17 +73,17 @@ impl Resolver {
     /// that the run trained.
     fn open_for_inference(inputs: &Inputs, world: World) -> Result<Self> {
         let mut inputs = inputs.clone();
-        let mut starting_model = None;
-        if let Some(run) = inputs.file.clone().filter(|path| path.is_dir()) {
-            let escaped_path = trained_model(&run)?.to_string_lossy().replace("${", "\\${").replace('\'', "\\'");
+        let run_folder = inputs.file.clone().filter(|path| path.is_dir());
+        if let Some(run) = &run_folder {
+            let escaped_path = trained_model(run)?.to_string_lossy().replace("${", "\\${").replace('\'', "\\'");
             // This override goes first, so that the user's own `model.path` takes precedence.
             inputs.overrides.insert(0, format!("model.path='{escaped_path}'"));
             inputs.file = Some(run.join(folder::CONFIG));
-            let config: Value = serde_saphyr::from_str(&read_text(&run.join(folder::CONFIG))?)?;
-            let model = &config["model"];
-            starting_model = model["lora_adapter"].as_str().or(model["path"].as_str()).map(String::from);
         }
-        let mut resolver = Self { starting_model, ..Self::open(&inputs, world)? };
+        let mut resolver = Self::open(&inputs, world)?;
+        if run_folder.is_some() {
+            resolver.starting_model = resolver.draft.model_in_file.clone();
+        }
 
         let draft = &mut resolver.draft;
         let is_starting_model = draft.is_stored("model.path");

@@ -11,7 +11,7 @@ use rlhf_settings::{Objective, Settings};
 
 use super::Resolver;
 use crate::options::{engine_config, inference_options};
-use crate::pretrained::Pretrained;
+use crate::pretrained::{Pretrained, stored_name};
 
 impl Resolver {
     /// Does nothing if the job has no task, or if the task is already running.
@@ -44,19 +44,16 @@ impl Resolver {
         Ok(())
     }
 
-    /// Returns what makes the rows for `purpose`, unless they are in files.
+    /// Returns what makes the rows for `purpose`, unless they are in files. The user's rows replace an environment's.
     pub(super) fn row_generator(&mut self, purpose: DataPurpose) -> Result<Option<RowGenerator>> {
         let data = &mut self.draft.settings.data;
         locate_file("data.generator", &mut data.generator)?;
         let is_validation = purpose == DataPurpose::Validation;
         let has_files = !if is_validation { &data.val_files } else { &data.train_files }.is_empty();
-        let environment_rows = self.task.as_ref().and_then(|task| task.rows.clone());
         let generator = data.generator.clone().filter(|_| !is_validation);
-        let sources = [has_files, generator.is_some(), environment_rows.is_some()];
         ensure!(
-            sources.iter().filter(|&&is_set| is_set).count() < 2,
-            "only one of {} and environment.id can supply the rows; leave the other out",
-            if is_validation { "data.val_files" } else { "data.train_files, data.generator" }
+            !(has_files && generator.is_some()),
+            "only one of data.train_files and data.generator can supply the rows; leave the other out"
         );
         ensure!(
             has_files || is_validation || data.train_weights.is_empty(),
@@ -64,15 +61,15 @@ impl Resolver {
         );
         match generator {
             Some(path) => RowGenerator::start(&path, &self.draft.settings).map(Some),
-            None => Ok(environment_rows),
+            None if has_files => Ok(None),
+            None => Ok(self.task.as_ref().and_then(|task| task.rows.clone())),
         }
     }
 
     fn starting_model_loader(&self) -> ModelLoader {
         let settings = &self.draft.settings;
-        let given =
-            self.actor.adapter.as_ref().map_or(self.actor.name().into(), |adapter| adapter.folder.to_string_lossy());
-        let name = self.starting_model.clone().unwrap_or(given.into());
+        let name =
+            self.starting_model.clone().unwrap_or_else(|| stored_name(&self.actor.files, self.actor.adapter.as_ref()));
         let options = inference_options(settings);
         ModelLoader {
             load: Box::new(move || Pretrained::locate(&name)?.load(options)),

@@ -55,6 +55,9 @@ impl DraftSettings {
         }
         if let Some(path) = &inputs.file {
             draft.apply(file, &layers).with_context(|| format!("in {}", path.display()))?;
+            let model = &draft.settings.model;
+            let adapter = model.lora_adapter.as_ref().map(|folder| folder.to_string_lossy().into());
+            draft.model_in_file = adapter.or(model.path.clone());
         }
         draft.apply(arguments, &layers)?;
         draft.assign_plugins(&inputs.plugins, registry)?;
