@@ -26,7 +26,7 @@ use serde_json::json;
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
 
-const HEADS: Heads = Heads { query: 9, key: 3, size: 64, scale: 0.125, window: None };
+const HEADS: Heads = Heads { query: 9, key: 3, size: 64, scale: 0.125, window: None, soft_cap: None };
 const HIDDEN: usize = 576;
 const INTERMEDIATE: usize = 1536;
 const VOCABULARY: usize = 49_152;
@@ -122,7 +122,7 @@ fn kernels(criterion: &mut Criterion, backend: &Backend) {
     let weight = random(&[HIDDEN]);
     let d_weight = random(&[HIDDEN]);
     let angles = random(&[TOKENS, HEADS.size / 2]);
-    let norm = NormWeights { kind: NormKind::Rms, epsilon: 1e-5, weight, bias: None, offset: 0.0 };
+    let norm = NormWeights { kind: NormKind::Rms, epsilon: 1e-5, weight, bias: None, offset: 0.0, groups: 1 };
     let rotation = Rotation { cos: angles.cos().unwrap(), sin: angles.sin().unwrap(), head_size: HEADS.size };
     run("norm", &|| drop(kernels.norm(&qkv.query, None, &norm).unwrap()));
     let gradients = NormGradients { weight: Some(&d_weight), bias: None };

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::common::{Sandbox, read_json, tensors};
 
-pub const FAMILIES: [&str; 22] = [
+pub const FAMILIES: [&str; 29] = [
     "llama",
     "qwen2_yarn",
     "mistral",
@@ -34,11 +34,18 @@ pub const FAMILIES: [&str; 22] = [
     "glm4_moe_lite",
     "glm4",
     "qwen3_next",
+    "gemma2",
+    "ministral3",
+    "gemma4",
+    "gemma4_moe",
+    "qwen4",
+    "qwen4_moe",
+    "nemotron_h",
 ];
 
 /// Returns whether a family has recurrent layers.
 pub fn is_recurrent(family: &str) -> bool {
-    family.starts_with("qwen3_5") || ["lfm2", "qwen3_next"].contains(&family)
+    ["qwen3_5", "qwen3_next", "qwen4", "lfm2", "nemotron_h"].iter().any(|start| family.starts_with(start))
 }
 
 /// Generates numbers from -1 to 1, from the top 16 bits of SplitMix64.

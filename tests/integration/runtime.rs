@@ -321,7 +321,7 @@ pub fn check_prefix_cache(model: &Model, rows: &Rows, case: PrefixCacheCase) -> 
 }
 
 pub fn lora(target: &str) -> Training {
-    Training::Lora(Lora { rank: 2, alpha: 4.0, targets: vec![target.into()], seed: 0 })
+    Training::Lora(Lora::new(2, 4.0, vec![target.into()], 0))
 }
 
 /// Gives LoRA's B matrices non-zero values. They start at zero, so a new adapter has no effect.
@@ -489,7 +489,7 @@ fn lora_shares_one_frozen_base_in_its_stored_precision() {
             *w = w.to_dtype(DType::BF16).unwrap();
         }
     });
-    let lora = Training::Lora(Lora { rank: 2, alpha: 4.0, targets: vec!["q_proj".into()], seed: 0 });
+    let lora = Training::Lora(Lora::new(2, 4.0, vec!["q_proj".into()], 0));
     let actor = Model::load(&sandbox.path("half"), ModelOptions::new(Head::Language, lora.clone())).unwrap();
     let critic = Model::load(
         &sandbox.path("half"),

@@ -85,7 +85,7 @@ fn slow_lora_gradients_equal_pefts() {
         ("gpt2", Head::Language, &["all-linear"]),
         ("llama_critic", Head::Value, &["all-linear"]),
     ] {
-        let lora = Lora { rank: 3, alpha: 5.0, targets: targets.iter().map(ToString::to_string).collect(), seed: 0 };
+        let lora = Lora::new(3, 5.0, targets.iter().map(ToString::to_string).collect(), 0);
         let base = format!("models/{name}");
         let model = Model::load(&sandbox.path(&base), ModelOptions::new(head, Training::Lora(lora))).unwrap();
         // LoRA's B matrices start at zero, which would give the A matrices no gradient.

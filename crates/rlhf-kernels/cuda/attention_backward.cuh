@@ -23,13 +23,45 @@ struct BackwardInputs {
     float* log_sum_exp;
     // [query heads, tokens]: dO · O. The kernel for dQ writes it, and the kernel for dK and dV reads it.
     float* delta;
-    // [tokens]
+    // [tokens]. It is null in block-sparse attention.
     const uint32_t* reach;
 };
 
+// Turns `weight` from a product of a query and a key into `P`, and `d` from `dO · V` into that product's gradient.
+//
 // Callers must combine the conditions of `sees` with `&`. With `&&`, or with the exponential inside the conditional,
 // each score compiles to a branch of its own, and the exponentials no longer overlap.
-DEVICE float masked_exp(bool sees, float exponent) { return __expf(sees ? exponent : -INFINITY); }
+DEVICE void softmax_backward(float& weight, float& d, bool sees, Scaling scaling, float log_sum_exp, float delta) {
+    float exponent = weight * scaling.scale - log_sum_exp;
+    weight = __expf(sees ? exponent : -INFINITY);
+    d = weight * (d - delta) * scaling.scale;
+}
+
+// Returns the dot product of two operands in one of this lane's two rows.
+template <int SIZE>
+DEVICE float row_dot(const Operand<SIZE>& left, const Operand<SIZE>& right, int half) {
+    float dot = 0;
+    UNROLL for (int k = 0; k < SIZE / 8; k++) {
+        uint32_t a = left.at[k / 2][k % 2 * 2 + half];
+        uint32_t b = right.at[k / 2][k % 2 * 2 + half];
+        dot += low_bf16(a) * low_bf16(b) + high_bf16(a) * high_bf16(b);
+    }
+    return row_reduce(dot, [](float a, float b) { return a + b; });
+}
+
+// Soft-caps the products, if there is a cap. It also applies the cap's derivative to `dS`, by scaling the distance of
+// each `dO · V` in `d` from its `delta(n, i)`, so that the code that follows is the same with a cap and without.
+template <class Delta>
+DEVICE void soft_cap_backward(Scaling scaling, Accumulators<STEP>& products, Accumulators<STEP>& d, Delta delta) {
+    if (scaling.cap == 0) return;
+    UNROLL for (int n = 0; n < STEP / 8; n++) {
+        UNROLL for (int i = 0; i < 4; i++) {
+            products.at[n][i] = scaling.capped(products.at[n][i]);
+            float ratio = products.at[n][i] * scaling.inverse_cap;
+            d.at[n][i] = delta(n, i) + (d.at[n][i] - delta(n, i)) * (1 - ratio * ratio);
+        }
+    }
+}
 
 // Starts copying one number for each streamed row.
 template <class T>
@@ -65,18 +97,11 @@ DEVICE void query_gradients(uint16_t* d_query, BackwardInputs saved, Shape shape
     float delta[2] = {};
     uint32_t first_visible[2] = {};
     UNROLL for (int half = 0; half < 2; half++) {
-        float& dot = delta[half];
-        UNROLL for (int k = 0; k < SIZE / 8; k++) {
-            uint32_t a = output.at[k / 2][k % 2 * 2 + half];
-            uint32_t b = d_output.at[k / 2][k % 2 * 2 + half];
-            dot += low_bf16(a) * low_bf16(b) + high_bf16(a) * high_bf16(b);
-        }
-        dot += __shfl_xor_sync(ALL_LANES, dot, 1);
-        dot += __shfl_xor_sync(ALL_LANES, dot, 2);
+        delta[half] = row_dot(output, d_output, half);
         uint32_t row = tile + lane_row(half);
         if (row < tokens) log_sum_exp[half] = saved.log_sum_exp[size_t(head) * tokens + row];
         if (row < tokens) first_visible[half] = earliest[row];
-        if (row < tokens && lane_column() == 0 && part == 0) saved.delta[size_t(head) * tokens + row] = dot;
+        if (row < tokens && lane_column() == 0 && part == 0) saved.delta[size_t(head) * tokens + row] = delta[half];
     }
 
     Accumulators<PART> sums = {};
@@ -90,14 +115,14 @@ DEVICE void query_gradients(uint16_t* d_query, BackwardInputs saved, Shape shape
         uint32_t first = firsts[step];
         Accumulators<STEP> scores = stage.key.dot(query);
         Accumulators<STEP> d = stage.value.dot(d_output);
+        soft_cap_backward(shape.scaling, scores, d, [&](int, int i) { return delta[i / 2]; });
         UNROLL for (int n = 0; n < STEP / 8; n++) {
             UNROLL for (int i = 0; i < 4; i++) {
                 uint32_t row = tile + lane_row(i / 2);
                 uint32_t column = 8 * n + lane_column() + i % 2;
                 uint32_t key = first + column;
                 bool sees = (first_visible[i / 2] <= key) & (key <= row) & (row < stage.reach[column]);
-                float weight = masked_exp(sees, scores.at[n][i] * shape.scale - log_sum_exp[i / 2]);
-                d.at[n][i] = weight * (d.at[n][i] - delta[i / 2]) * shape.scale;
+                softmax_backward(scores.at[n][i], d.at[n][i], sees, shape.scaling, log_sum_exp[i / 2], delta[i / 2]);
             }
         }
         stage.key.add_to(sums, as_operand(d), part);
@@ -105,10 +130,7 @@ DEVICE void query_gradients(uint16_t* d_query, BackwardInputs saved, Shape shape
 
     UNROLL for (int half = 0; half < 2; half++) {
         if (tile + lane_row(half) >= tokens) continue;
-        uint16_t* to = d_query + query_rows(d_query).offset(tile + lane_row(half)) + part + lane_column();
-        UNROLL for (int n = 0; n < PART / 8; n++) {
-            *(uint32_t*)(to + 8 * n) = pack_bf16(sums.at[n][2 * half], sums.at[n][2 * half + 1]);
-        }
+        store_row(d_query + query_rows(d_query).offset(tile + lane_row(half)) + part, sums, half);
     }
 }
 
@@ -166,15 +188,16 @@ DEVICE void key_gradients(float* d_key, float* d_value, BackwardInputs saved, Sh
         if constexpr (SIZE > 128) value = load_tile(key_rows(saved.value), tile);
         Accumulators<STEP> d = stage.d_output.dot(value);
         Accumulators<STEP> weights = stage.query.dot(key);
+        auto delta = [&](int n, int i) { return stage.delta[8 * n + lane_column() + i % 2]; };
+        soft_cap_backward(shape.scaling, weights, d, delta);
         UNROLL for (int n = 0; n < STEP / 8; n++) {
             UNROLL for (int i = 0; i < 4; i++) {
                 uint32_t row = tile + lane_row(i / 2);
                 uint32_t column = 8 * n + lane_column() + i % 2;
                 uint32_t query = first + column;
                 bool sees = (stage.earliest[column] <= row) & (row <= query) & (query < reach[i / 2]);
-                float& weight = weights.at[n][i];
-                weight = masked_exp(sees, weight * shape.scale - stage.log_sum_exp[column]);
-                d.at[n][i] = weight * (d.at[n][i] - stage.delta[column]) * shape.scale;
+                softmax_backward(weights.at[n][i], d.at[n][i], sees, shape.scaling, stage.log_sum_exp[column],
+                                 stage.delta[column]);
             }
         }
         stage.d_output.add_to(value_sums, as_operand(weights), part);
@@ -182,11 +205,9 @@ DEVICE void key_gradients(float* d_key, float* d_value, BackwardInputs saved, Sh
     });
 
     UNROLL for (int half = 0; half < 2; half++) {
-        size_t offset = key_rows(nullptr).offset(blockIdx.x * TILE + lane_row(half)) + part + lane_column();
-        UNROLL for (int n = 0; n < PART / 8; n++) {
-            *(float2*)(d_key + offset + 8 * n) = {key_sums.at[n][2 * half], key_sums.at[n][2 * half + 1]};
-            *(float2*)(d_value + offset + 8 * n) = {value_sums.at[n][2 * half], value_sums.at[n][2 * half + 1]};
-        }
+        size_t offset = key_rows(nullptr).offset(blockIdx.x * TILE + lane_row(half)) + part;
+        store_row(d_key + offset, key_sums, half);
+        store_row(d_value + offset, value_sums, half);
     }
 }
 

@@ -1,4 +1,5 @@
-// The forward pass of attention for the cases that our build of flash-attn lacks: sliding windows, and heads of 256.
+// The forward pass of attention for the cases that our build of flash-attn lacks: sliding windows, soft caps, and
+// heads of 256.
 //
 // As with flash-attn, each segment has its own copy of the keys that it attends to. A block takes one tile of a
 // segment's queries, and streams only the keys within their windows.
@@ -52,18 +53,17 @@ DEVICE void attend(uint16_t* out, float* log_sum_exp, const uint16_t* queries, c
         auto sees = [&](int half, uint32_t key) {
             return diagonal + lane_row(half) - (first + step * STEP + key) < window;
         };
-        softmax.add_step(query, stage, shape.scale, sees);
+        softmax.add_step(query, stage, shape.scaling, sees);
     });
 
+    // The largest heads have no register to keep this in during the loop, so it is read again.
+    tile = ((const volatile uint32_t*)layout.tiles)[2 * blockIdx.x + 1];
     UNROLL for (int half = 0; half < 2; half++) {
         float log_sum = softmax.finish(half);
         uint32_t row = tile + lane_row(half);
         if (row >= end) continue;
         if (lane_column() == 0) log_sum_exp[size_t(head) * shape.tokens + row] = log_sum;
-        UNROLL for (int n = 0; n < SIZE / 8; n++) {
-            const float* sums = softmax.sums.at[n] + 2 * half;
-            *(uint32_t*)(out + query_rows.offset(row) + 8 * n + lane_column()) = pack_bf16(sums[0], sums[1]);
-        }
+        store_row(out + query_rows.offset(row), softmax.sums, half);
     }
 }
 

@@ -50,6 +50,21 @@ DEVICE Operand<SIZE> load_tile(Head<SIZE> from, uint32_t first) {
     return tile;
 }
 
+// Stores this lane's part of one of its two rows of results, in bfloat16 or in float32. `to` is the row's start.
+template <int COLUMNS>
+DEVICE void store_row(uint16_t* to, const Accumulators<COLUMNS>& sums, int half) {
+    UNROLL for (int n = 0; n < COLUMNS / 8; n++) {
+        *(uint32_t*)(to + lane_column() + 8 * n) = pack_bf16(sums.at[n][2 * half], sums.at[n][2 * half + 1]);
+    }
+}
+
+template <int COLUMNS>
+DEVICE void store_row(float* to, const Accumulators<COLUMNS>& sums, int half) {
+    UNROLL for (int n = 0; n < COLUMNS / 8; n++) {
+        *(float2*)(to + lane_column() + 8 * n) = {sums.at[n][2 * half], sums.at[n][2 * half + 1]};
+    }
+}
+
 // Rounds results to bfloat16, so that they can be the left operand of the next product.
 DEVICE Operand<STEP> as_operand(const Accumulators<STEP>& sums) {
     Operand<STEP> operand;
@@ -103,6 +118,16 @@ struct alignas(16) Streamed {
             uint32_t column = index % SIZE;
             const uint16_t* source = from.data + from.offset(min(first + row, from.tokens - 1)) + column;
             start_copy<16>(&at[row][column], source, first + row < from.tokens);
+        }
+    }
+
+    // Starts copying rows of a `[_, SIZE]` table. Lane `r` of every warp passes the index of row `r`.
+    DEVICE void gather(const void* table, uint32_t own_row) {
+        _Pragma("unroll 4")
+        for (uint32_t iteration = 0; iteration < STEP * SIZE / 8 / THREADS; iteration++) {
+            uint32_t index = (iteration * THREADS + threadIdx.x) * 8;
+            size_t row = __shfl_sync(ALL_LANES, own_row, index / SIZE);
+            start_copy<16>(&at[index / SIZE][index % SIZE], (const uint16_t*)table + row * SIZE + index % SIZE, true);
         }
     }
 
@@ -177,6 +202,16 @@ struct KeysAndValues {
     Streamed<SIZE, THREADS> value;
 };
 
+// Turns a product of a query and a key into a score.
+struct Scaling {
+    float scale;
+    // The soft cap divided by `scale`, since it applies to the product. It is 0 if there is no cap.
+    float cap;
+    float inverse_cap;
+
+    DEVICE float capped(float product) const { return cap * tanhf(product * inverse_cap); }
+};
+
 // The online softmax and the output of a warp's queries, which advance one step of keys at a time.
 template <int SIZE>
 struct OnlineSoftmax {
@@ -188,13 +223,19 @@ struct OnlineSoftmax {
 
     // Adds one step of keys and values. `sees(half, key)` says whether a row attends to a key of this step.
     template <class Stage, class Sees>
-    DEVICE void add_step(const Operand<SIZE>& query, const Stage& stage, float scale, Sees sees) {
+    DEVICE void add_step(const Operand<SIZE>& query, const Stage& stage, Scaling scaling, Sees sees) {
         Accumulators<STEP> weights = stage.key.dot(query);
+        if (scaling.cap != 0) {
+            UNROLL for (int at = 0; at < STEP / 2; at++) {
+                float& product = weights.at[at / 4][at % 4];
+                product = scaling.capped(product);
+            }
+        }
         UNROLL for (int half = 0; half < 2; half++) {
             float new_max = largest[half];
             UNROLL for (int at = 0; at < STEP / 4; at++) {
                 float& score = weights.at[at / 2][2 * half + at % 2];
-                score = sees(half, at / 2 * 8 + lane_column() + at % 2) ? score * scale : -INFINITY;
+                score = sees(half, at / 2 * 8 + lane_column() + at % 2) ? score * scaling.scale : -INFINITY;
                 new_max = fmaxf(new_max, score);
             }
             new_max = row_reduce(new_max, [](float a, float b) { return fmaxf(a, b); });
@@ -223,5 +264,5 @@ struct Shape {
     uint32_t tokens;
     uint32_t query_heads;
     uint32_t key_heads;
-    float scale;
+    Scaling scaling;
 };

@@ -1,5 +1,5 @@
 // The short causal depthwise convolution of recurrent layers, over a prefix tree. The weight is `[channels, taps]`. A
-// state holds a sequence's last inputs, as `[taps - 1, channels]`.
+// state holds a sequence's last inputs, as `[history, channels]`.
 #pragma once
 
 #include "decode.cuh"
@@ -13,6 +13,9 @@ struct Convolution {
     const float* weight;
     uint32_t channels;
     uint32_t taps;
+    uint32_t dilation;
+    // `(taps - 1) × dilation`, which is how far back the first tap reads.
+    uint32_t history;
 
     DEVICE Chunk weights(ChunkIndex p, uint32_t tap) const {
         Chunk chunk;
@@ -21,7 +24,7 @@ struct Convolution {
     }
 
     DEVICE size_t in_state(ChunkIndex p, uint32_t state, uint32_t at) const {
-        return (size_t(state) * (taps - 1) + at) * channels + p.column;
+        return (size_t(state) * history + at) * channels + p.column;
     }
 
     // Loads the input that is `distance` tokens before `row`.
@@ -30,7 +33,7 @@ struct Convolution {
         for (; distance > 0; distance--) {
             row = before(row);
             if (row == NOTHING) return {};
-            if (row & STATE) return load(states, in_state(p, row - STATE, taps - 1 - distance), p.count);
+            if (row & STATE) return load(states, in_state(p, row - STATE, history - distance), p.count);
         }
         return load(x, size_t(row) * channels + p.column, p.count);
     }
@@ -41,10 +44,17 @@ struct Convolution {
     DEVICE void apply(Buffer out, ChunkIndex p, Buffer states, uint32_t to, Before before) const {
         Chunk sum = {};
         for (uint32_t tap = 0; tap < taps; tap++) {
-            Chunk input = earlier(p, p.row, taps - 1 - tap, states, before);
+            uint32_t position = tap * dilation;
+            Chunk input = earlier(p, p.row, history - position, states, before);
             Chunk factor = weights(p, tap);
             EACH(i) sum.at[i] += factor.at[i] * input.at[i];
-            if (tap > 0 && to != NOTHING) store(states, in_state(p, to, tap - 1), p.count, input);
+            if (tap == 0 || to == NOTHING) continue;
+            // The inputs move up one place, the oldest first. No tap reads those between this tap and the previous one.
+            for (uint32_t between = position - dilation + 1; between < position; between++) {
+                Chunk skipped = earlier(p, p.row, history - between, states, before);
+                store(states, in_state(p, to, between - 1), p.count, skipped);
+            }
+            store(states, in_state(p, to, position - 1), p.count, input);
         }
         store(out, p.offset, p.count, sum);
     }
@@ -88,10 +98,10 @@ KERNEL convolve_weight_backward(float* sums, Buffer d, Convolution convolution, 
     uint32_t strip_index = p.row / convolution.taps;
     uint32_t tap = p.row % convolution.taps;
     if (strip_index * strip >= rows) return;
+    uint32_t distance = convolution.history - tap * convolution.dilation;
     Chunk sum = {};
     for (uint32_t row = strip_index * strip; row < min((strip_index + 1) * strip, rows); row++) {
-        Chunk input =
-            convolution.earlier(p, row, convolution.taps - 1 - tap, {}, [&](uint32_t at) { return before[at]; });
+        Chunk input = convolution.earlier(p, row, distance, {}, [&](uint32_t at) { return before[at]; });
         Chunk term = load(d, size_t(row) * convolution.channels + p.column, p.count);
         EACH(i) sum.at[i] += input.at[i] * term.at[i];
     }

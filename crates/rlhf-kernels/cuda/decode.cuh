@@ -22,14 +22,18 @@ struct Batch {
     void* const* cache;
 };
 
+DEVICE uint32_t input_token(const Batch& batch, const SampledToken* sampled, uint32_t row) {
+    uint32_t token = batch.tokens[row];
+    return token & SAMPLED_FLAG ? uint32_t(sampled[token - SAMPLED_FLAG].token) : token;
+}
+
 // Looks up each row's embedding. `table` holds `vocabulary` tokens starting at `first`, which under tensor parallelism
 // is this rank's partition. `learned` is the table of position embeddings, if the model has one.
 KERNEL embed(Buffer x, Buffer table, uint32_t first, uint32_t vocabulary, Buffer learned, uint32_t context, Batch batch,
              const SampledToken* sampled, uint32_t rows, uint32_t width) {
     ChunkIndex p = thread_chunk(width);
     if (p.row >= rows) return;
-    uint32_t token = batch.tokens[p.row];
-    if (token & SAMPLED_FLAG) token = uint32_t(sampled[token - SAMPLED_FLAG].token);
+    uint32_t token = input_token(batch, sampled, p.row);
     Chunk sum = {};
     if (token - first < vocabulary) sum = load(table, size_t(token - first) * width + p.column, p.count);
     size_t position = min(batch.positions[p.row], context - 1);

@@ -5,7 +5,7 @@
 // repeat the last line's computation, and store nothing.
 #pragma once
 
-#include "convolution.cuh"
+#include "scan.cuh"
 
 constexpr uint32_t LINE = 16;
 
@@ -91,7 +91,7 @@ struct DeltaInput {
         size_t gate = size_t(row) * heads.value + head;
         float length = load_scalar(interval, gate) + interval_bias[head];
         float rate = expf(log_rate[head]);
-        float log_decay = -rate * (fmaxf(length, 0) + log1pf(expf(-fabsf(length))));
+        float log_decay = -rate * softplus(length);
         return {query, key, inverse_norm(query), inverse_norm(key), expf(log_decay), log_decay, -rate * sigmoid(length),
                 sigmoid(load_scalar(strength, gate))};
     }

@@ -95,30 +95,6 @@ DEVICE void delta_values_backward(T* d, DeltaWork work, Prepared prepared, T* qk
     }
 }
 
-// The elementwise product.
-DEVICE Square hadamard(Square a, const Square& b) {
-    UNROLL for (int at = 0; at < TILE / 2; at++) a.at[at / 4][at % 4] *= b.at[at / 4][at % 4];
-    return a;
-}
-
-DEVICE void store_row_sums(float (&sums)[TILE], const Square& square) {
-    UNROLL for (int half = 0; half < 2; half++) {
-        float sum = 0;
-        UNROLL for (int at = 0; at < TILE / 4; at++) sum += square.at[at / 2][2 * half + at % 2];
-        sum = row_reduce(sum, [](float a, float b) { return a + b; });
-        if (lane_column() == 0) sums[lane_row(half)] = sum;
-    }
-}
-
-// The terms of the log decays' gradients that involve the states before and after a chunk.
-struct StatePaths {
-    // These are the paths from the initial state to each token, from each token to the final state, and from the
-    // initial state to the final one.
-    float into_token[TILE];
-    float out_of_token[TILE];
-    float across;
-};
-
 // The backward pass for one tile of the key dimension, in one chunk.
 template <class T>
 struct KeyTileBackward {
@@ -156,8 +132,7 @@ struct KeyTileBackward {
 
             Square d_state = d_next_state(chunk, work, first, column);
             Staged d_after = multiplier.right(d_state).t();
-            Square overlap = hadamard(d_state, state.read());
-            UNROLL for (int at = 0; at < TILE / 2; at++) across += overlap.at[at / 4][at % 4];
+            add_elements(across, hadamard(d_state, state.read()));
             multiplier.add(d_key_after, multiplier.left(errors().from(0, column)), d_after, terms);
         }
         d_query = scaled_rows(d_query, [&](uint32_t row) { return gates.decay[row]; });
@@ -169,8 +144,9 @@ struct KeyTileBackward {
         Square into_token = hadamard(normalized_queries(), d_query);
         Square own_keys = normalized_keys();
         into_token += hadamard(own_keys, d_key);
-        store_row_sums(paths.into_token, into_token);
-        store_row_sums(paths.out_of_token, hadamard(own_keys, d_key_after));
+        for_each_row_sum(into_token, [&](uint32_t row, float sum) { paths.into_token[row] = sum; });
+        Square out_of_token = hadamard(own_keys, d_key_after);
+        for_each_row_sum(out_of_token, [&](uint32_t row, float sum) { paths.out_of_token[row] = sum; });
         d_key += d_key_after;
     }
 
@@ -193,26 +169,9 @@ struct KeyTileBackward {
         return scaled(sums, [&](uint32_t row, uint32_t column) { return factors[row] * gates.key_factor[column]; });
     }
 
-    // `between[i, j]` is the term of the path from token j to token i.
     DEVICE void store_d_log_decays(const Square& between, const StatePaths& paths) const {
-        Multiplier<false>{multiplier.sides}.left(between);
-        float(&sums)[TILE][TILE + 8] = multiplier.sides[0].exact;
-        uint32_t token = threadIdx.x;
-        __syncthreads();
-        // Each element becomes the sum of the paths into its row that start before its column.
-        float running = token < chunk.tokens() ? paths.into_token[token] : 0;
-        for (uint32_t column = 0; column <= token && token < chunk.tokens(); column++) {
-            float term = sums[token][column];
-            sums[token][column] = running;
-            running += term;
-        }
-        __syncthreads();
-        if (token >= chunk.tokens()) return;
-        float sum = paths.across;
-        for (uint32_t other = 0; other < chunk.tokens(); other++) {
-            sum += other < token ? paths.out_of_token[other] : sums[other][token];
-        }
-        work.d_log_decays[chunk.gate_at(token) * KEY_TILES + blockIdx.y] = sum;
+        float sum = crossing_paths(between, paths, chunk.tokens(), multiplier.sides);
+        if (threadIdx.x < chunk.tokens()) work.d_log_decays[chunk.gate_at(threadIdx.x) * KEY_TILES + blockIdx.y] = sum;
     }
 
     DEVICE void run() const {

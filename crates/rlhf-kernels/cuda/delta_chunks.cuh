@@ -15,22 +15,9 @@
 #pragma once
 
 #include "delta.cuh"
-#include "squares.cuh"
 
 // The number of tiles in the rows of a state, which has at most 128 rows.
 constexpr uint32_t KEY_TILES = LINE * CHUNK / TILE;
-
-struct ScanRun {
-    // The run's rows are `first..end`.
-    uint32_t first;
-    uint32_t end;
-    // The slots of the states before and after the run, or NOTHING.
-    uint32_t from;
-    uint32_t to;
-    // The range of the run's children in `DeltaWork::children`.
-    uint32_t first_child;
-    uint32_t end_child;
-};
 
 // The gates of one token and one value head.
 struct TokenGates {

@@ -4,15 +4,18 @@
 
 #include "reduce.cuh"
 
-// Computes the cosines and sines of a rotary embedding, each `[tokens, half]`.
-KERNEL rotation(Buffer cos, Buffer sin, Buffer frequencies, float factor, const uint32_t* positions, uint32_t tokens,
-                uint32_t half) {
+// Computes the cosines and sines of a rotary embedding, each `[tokens, half]`. `Rope` in src/types.rs describes the
+// parameters.
+KERNEL rotation(Buffer cos, Buffer sin, Buffer frequencies, float factor, uint32_t delay, float beta, uint32_t period,
+                const uint32_t* positions, uint32_t tokens, uint32_t half) {
     ChunkIndex p = thread_chunk(half);
     if (p.row >= tokens) return;
     Chunk c;
     Chunk s;
     Chunk frequency = load(frequencies, p.column, p.count);
-    EACH(i) sincosf(float(positions[p.row]) * frequency.at[i], &s.at[i], &c.at[i]);
+    uint32_t position = max(positions[p.row], delay) - delay;
+    factor *= 1 + beta * log1pf(float(position / period));
+    EACH(i) sincosf(float(position) * frequency.at[i], &s.at[i], &c.at[i]);
     EACH(i) {
         s.at[i] *= factor;
         c.at[i] *= factor;
@@ -49,9 +52,12 @@ struct Factor {
     float slope;
 };
 
-// Every activation has the form `(c x + d) × sigmoid(a x + b x³) × (up + shift)`, with `x` and `|up|` clamped to
-// `limit`.
+// src/activation.rs gives the formula of each form.
+enum class Form : uint64_t { Sigmoid, Rectified, Tanh, Parabola, Root };
+
+// Every activation is `form(x) × (up + shift)`, with `|up|` clamped to `limit`.
 struct Curve {
+    Form form;
     float a;
     float b;
     float c;
@@ -59,7 +65,20 @@ struct Curve {
     float limit;
     float shift;
 
-    DEVICE Factor gate_factor(float given) const {
+    DEVICE Factor gate_factor(float x) const {
+        if (form == Form::Sigmoid) return sigmoid_factor(x);
+        if (form == Form::Rectified) return x <= 0 ? Factor{0, 0} : Factor{x * (a + b * x), a + 2 * b * x};
+        if (form == Form::Parabola) return a * x * x >= 1 ? Factor{0, 0} : Factor{1 - a * x * x, -2 * a * x};
+        if (form == Form::Tanh) {
+            float t = tanhf(a * x);
+            return {c * t, a * c * (1 - t * t)};
+        }
+        bool is_floored = fabsf(x) < a;
+        float root = sqrtf(is_floored ? a : fabsf(x));
+        return {x == 0 ? 0 : copysignf(root, x), is_floored ? 0 : 0.5f / root};
+    }
+
+    DEVICE Factor sigmoid_factor(float given) const {
         float x = given > limit ? limit : given;
         float line = c * x + d;
         float s = sigmoid(x * (a + b * x * x));

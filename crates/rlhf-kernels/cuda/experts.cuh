@@ -11,6 +11,7 @@ constexpr uint32_t NOT_LOCAL = UINT32_MAX;
 
 struct Routing {
     const float* bias;
+    const float* expert_scales;
     uint32_t experts;
     uint32_t chosen;
     uint32_t is_softmax;
@@ -95,6 +96,7 @@ KERNEL __launch_bounds__(WARP) route(uint32_t* experts, float* weights, const fl
     }
     for (size_t pair = first; pair < end && threadIdx.x == 0; pair++) {
         weights[pair] = scores[experts[pair]] / (routing.normalises ? total + 1e-20f : 1) * routing.scale;
+        if (routing.expert_scales) weights[pair] *= routing.expert_scales[experts[pair]];
     }
 }
 

@@ -35,6 +35,8 @@ pub struct Routing {
     pub scale: f32,
     /// `[experts]`. It is added to the scores to select the experts, and does not affect their weights.
     pub bias: Option<Tensor>,
+    /// `[experts]`. Each multiplies the routing weights of its expert. The backward kernel does not apply them.
+    pub expert_scales: Option<Tensor>,
     /// DeepSeek's group-limited routing divides the experts into this many equal groups. 1 turns it off.
     pub expert_groups: usize,
     /// A token's experts come from this many groups: those whose two best scores have the largest sum.
@@ -50,6 +52,7 @@ impl Routing {
             normalises: true,
             scale: 1.0,
             bias: None,
+            expert_scales: None,
             expert_groups: 1,
             top_groups: 1,
         }
@@ -67,7 +70,8 @@ impl Routing {
     /// Checks the shapes, and returns the numbers of tokens and of experts.
     pub(crate) fn sizes(&self, logits: &Tensor, experts: Option<&Tensor>) -> Result<(usize, usize)> {
         let (tokens, count) = logits.dims2()?;
-        require!(self.is_valid_for(count) && self.bias.as_ref().is_none_or(|bias| bias.dims() == [count]));
+        require!(self.is_valid_for(count));
+        require!(self.bias.iter().chain(&self.expert_scales).all(|x| x.dims() == [count]));
         require!(experts.is_none_or(|experts| experts.dims() == [tokens, self.top_k]));
         Ok((tokens, count))
     }

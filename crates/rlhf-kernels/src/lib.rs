@@ -14,6 +14,7 @@
 //! - No tensor is a candle variable, so autograd records nothing.
 //! - An operation that changes a tensor does so in place, so every clone of the tensor sees the change.
 
+mod activation;
 #[allow(unsafe_code)]
 pub mod allocator;
 pub mod check;
@@ -29,9 +30,13 @@ pub mod driver;
 mod experts;
 pub mod gpu;
 mod layout;
+mod mamba;
+mod ngrams;
 mod offload;
 mod recurrent;
 mod reference;
+mod sparse;
+mod streams;
 #[cfg(test)]
 mod tests;
 mod types;
@@ -40,6 +45,7 @@ pub mod workspace;
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
 
+pub use activation::Activation;
 pub use cpu::{Cpu, CpuBf16, instruction_set};
 pub use decode::composed::embedding_lookup;
 pub use decode::{
@@ -49,13 +55,17 @@ pub use decode::{
 pub use experts::{ExpertGroups, MAX_EXPERTS, NOT_LOCAL, Routes, Routing, Scoring, Stack, UNROUTED};
 pub use layout::scan::{Predecessor, Scan};
 pub use layout::{Indices, PageTables, Segment, Segments};
+pub use mamba::{MambaGradients, MambaHeads, MambaInput, MambaParameterGradients};
+pub use ngrams::{MAX_NGRAM, NgramHash};
 pub use offload::{PendingFetch, to_host};
-pub use recurrent::{DeltaGradients, DeltaHeads, DeltaInput, DeltaParameterGradients};
+pub use recurrent::{DeltaGradients, DeltaHeads, DeltaInput, DeltaParameterGradients, Filter};
 pub use reference::Reference;
 pub use reference::experts::balance_loss;
+pub use sparse::{BlockSelection, BlockSparsity, IndexerInput};
 pub use types::{
-    Activation, AdamStep, AttentionOutput, Divergence, Gradient, Heads, NormGradients, NormKind, NormWeights, Qkv,
-    Rope, Rotation, SampleRequest, SampledToken, Sampling, TokenGradient, TokenMask, TokenStats, TopRequest, TopTokens,
+    AdamStep, AttentionOutput, Divergence, Gradient, Heads, NormGradients, NormKind, NormWeights, PositionTemperature,
+    Qkv, Rope, Rotation, SampleRequest, SampledToken, Sampling, TokenGradient, TokenMask, TokenStats, TopRequest,
+    TopTokens,
 };
 pub use weight::{Quantization, QuantizedMatrix, Weight, WeightFormat};
 
@@ -91,8 +101,8 @@ pub trait Kernels: Send + Sync {
         decode::composed::run(self, op, batch)
     }
 
-    /// Whether the operation can be captured in a CUDA graph, in a model with these attention heads.
-    fn can_capture(&self, _: &Op, _: Heads) -> bool {
+    /// Whether the operation can be captured in a CUDA graph with this batch.
+    fn can_capture(&self, _: &Op, _: &DecodeBatch) -> bool {
         false
     }
 
@@ -136,7 +146,7 @@ pub trait Kernels: Send + Sync {
     fn scatter(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()>;
 
     /// Adds `residual` to `x` in place, and returns the RMSNorm or LayerNorm of the sum. The length of `norm.weight`
-    /// decides whether it normalises each row or each head of a row.
+    /// and its groups decide whether it normalises each row or each head of a row.
     fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Result<Tensor>;
 
     /// Overwrites `d` with the gradient of `x` plus `d_residual`, which is the gradient that reaches `x` through the
@@ -178,6 +188,43 @@ pub trait Kernels: Send + Sync {
     /// Computes paged attention, with one query for each sequence. The keys and values of `input` are the KV cache,
     /// `[slots, KV heads × size]`.
     fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput>;
+
+    /// Selects each token's blocks of keys for block-sparse attention. Ties go to the lower index, and a product that
+    /// is NaN counts as 0. The indexer has no gradient.
+    fn select_blocks(&self, input: &IndexerInput, segments: &Segments) -> Result<BlockSelection>;
+
+    /// Selects blocks for one query of each sequence. The keys of `input` are the indexer's cache, `[slots, size]`.
+    fn select_blocks_paged(&self, input: &IndexerInput, pages: &PageTables) -> Result<BlockSelection>;
+
+    /// Computes causal attention over each token's selected blocks and its unfinished block. The heads have no sliding
+    /// window and no soft cap.
+    fn attend_sparse(
+        &self,
+        input: &Qkv,
+        heads: Heads,
+        selection: &BlockSelection,
+        segments: &Segments,
+    ) -> Result<AttentionOutput>;
+
+    /// Returns the gradients of the queries, keys and values.
+    fn attend_sparse_backward(
+        &self,
+        d: &Tensor,
+        input: &Qkv,
+        output: &AttentionOutput,
+        heads: Heads,
+        selection: &BlockSelection,
+        segments: &Segments,
+    ) -> Result<Qkv>;
+
+    /// Like [`attend_paged`](Self::attend_paged), over each sequence's selected blocks and its unfinished block.
+    fn attend_sparse_paged(
+        &self,
+        input: &Qkv,
+        heads: Heads,
+        selection: &BlockSelection,
+        pages: &PageTables,
+    ) -> Result<AttentionOutput>;
 
     /// Adds attention sinks: each head's softmax gets one more logit, from float32 `sinks [query heads]`, which has no
     /// value vector. [`attend_backward`](Self::attend_backward) needs no change if it is given this result.
@@ -223,16 +270,16 @@ pub trait Kernels: Send + Sync {
     /// Overwrites `x` with its own gradient, and returns the gradient of the weights.
     fn combine_backward(&self, d: &Tensor, x: &Tensor, places: &Indices, weights: &Tensor) -> Result<Tensor>;
 
-    /// Computes a causal depthwise convolution of `x [tokens, channels]` with float32 `weight [channels, 1, taps]`.
-    /// Each row of the scan's float32 `states` holds the last `[taps - 1, channels]` inputs, the oldest first.
-    fn convolve(&self, x: &Tensor, weight: &Tensor, states: &Tensor, scan: &Scan) -> Result<Tensor>;
+    /// Computes a causal depthwise convolution of `x [tokens, channels]`. Each row of the scan's float32 `states`
+    /// holds the last `[(taps - 1) × dilation, channels]` inputs, the oldest first.
+    fn convolve(&self, x: &Tensor, filter: &Filter, states: &Tensor, scan: &Scan) -> Result<Tensor>;
 
     /// Returns the gradient of `x`, and adds to the gradient of the weight.
     fn convolve_backward(
         &self,
         d: &Tensor,
         x: &Tensor,
-        weight: &Tensor,
+        filter: &Filter,
         scan: &Scan,
         d_weight: Gradient,
     ) -> Result<Tensor>;
@@ -249,6 +296,30 @@ pub trait Kernels: Send + Sync {
         scan: &Scan,
         gradients: DeltaParameterGradients,
     ) -> Result<DeltaGradients>;
+
+    /// Computes Mamba-2's selective scan, `[tokens, heads × size]`, and fills in the scan's float32 `states`.
+    fn selective_scan(&self, input: &MambaInput, states: &Tensor, scan: &Scan) -> Result<Tensor>;
+
+    /// Returns the gradients of the per-token inputs, and adds to those of the parameters. It recomputes the states.
+    fn selective_scan_backward(
+        &self,
+        d: &Tensor,
+        input: &MambaInput,
+        scan: &Scan,
+        gradients: MambaParameterGradients,
+    ) -> Result<MambaGradients>;
+
+    /// Returns the mean of `sigmoid(gate) × x` over the residual streams. It maps `[rows, streams × width]` to `[rows,
+    /// width]`.
+    fn gated_mean(&self, gate: &Tensor, x: &Tensor, streams: usize) -> Result<Tensor>;
+
+    /// Returns `[rows, streams × width]`, in which each stream is its weight times `x [rows, width]`, plus its part of
+    /// `residual`. `weights` is float32 `[rows, streams]`, or one row for all.
+    fn broadcast_streams(&self, x: &Tensor, weights: &Tensor, residual: Option<&Tensor>) -> Result<Tensor>;
+
+    /// Returns float32 `[rows, streams]`: the dot product of each stream of `x [rows, streams × width]` with `y [rows,
+    /// width]`.
+    fn dot_streams(&self, x: &Tensor, y: &Tensor) -> Result<Tensor>;
 
     /// Lowers the logits of the tokens that a row's mask does not allow, until their probability is exactly 0. `logits`
     /// is float32 `[rows, vocabulary]`, and is changed in place.

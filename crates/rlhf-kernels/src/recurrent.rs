@@ -92,12 +92,36 @@ impl DeltaInput {
     }
 }
 
-/// Checks `x [tokens, channels]` against `weight [channels, 1, taps]`, and returns `[tokens, channels, taps]`.
-pub(crate) fn convolved_sizes(x: &Tensor, weight: &Tensor) -> Result<[usize; 3]> {
-    let (tokens, channels) = x.dims2()?;
-    let taps = weight.dims3()?.2;
-    require!(weight.dims() == [channels, 1, taps] && taps > 1 && weight.dtype() == DType::F32);
-    Ok([tokens, channels, taps])
+/// The filter of a causal depthwise convolution.
+#[derive(Clone)]
+pub struct Filter {
+    /// float32 `[channels, 1, taps]`
+    pub weight: Tensor,
+    /// The distance between the tokens that neighbouring taps read.
+    pub dilation: usize,
+}
+
+/// The sizes of a convolution.
+#[derive(Clone, Copy)]
+pub(crate) struct ConvolutionSizes {
+    pub tokens: usize,
+    pub channels: usize,
+    pub taps: usize,
+    pub dilation: usize,
+    /// The number of inputs in a state, which is how far back the first tap reads.
+    pub history: usize,
+}
+
+impl Filter {
+    /// Checks `x [tokens, channels]` against the filter, and returns their sizes.
+    pub(crate) fn sizes(&self, x: &Tensor) -> Result<ConvolutionSizes> {
+        let (tokens, channels) = x.dims2()?;
+        let taps = self.weight.dims3()?.2;
+        let dilation = self.dilation;
+        require!(self.weight.dims() == [channels, 1, taps] && self.weight.dtype() == DType::F32);
+        require!(taps > 1 && dilation > 0);
+        Ok(ConvolutionSizes { tokens, channels, taps, dilation, history: (taps - 1) * dilation })
+    }
 }
 
 impl Scan {

@@ -19,11 +19,23 @@ pub enum NormKind {
 pub struct NormWeights {
     pub kind: NormKind,
     pub epsilon: f32,
-    /// `[width]`, as is the bias.
+    /// `[groups × width]`, as is the bias.
     pub weight: Tensor,
     pub bias: Option<Tensor>,
     /// Added to the weight to give the gain. Gemma uses 1.
     pub offset: f32,
+    /// The number of equal parts of the weight. The input that each part covers is normalised separately.
+    pub groups: usize,
+}
+
+impl NormWeights {
+    /// Returns the number of elements that are normalised together, after checking the sizes against the input `x`.
+    pub(crate) fn width(&self, x: &Tensor) -> Result<usize> {
+        let length = self.weight.dims1()?;
+        require!(length.is_multiple_of(self.groups) && x.elem_count().is_multiple_of(length));
+        require!(self.bias.as_ref().is_none_or(|bias| bias.dims() == [length]));
+        Ok(length / self.groups)
+    }
 }
 
 /// Where a norm's backward pass adds the gradients of its parameters.
@@ -42,6 +54,30 @@ pub struct Rope {
     /// Scales the rotated elements, as YaRN's attention factor does.
     pub factor: f32,
     pub head_size: usize,
+    /// Each token is rotated as if it came this many positions earlier, or at position 0.
+    pub delay: usize,
+    pub temperature: PositionTemperature,
+}
+
+impl Rope {
+    pub fn new(frequencies: Tensor, head_size: usize) -> Self {
+        Self { frequencies, factor: 1.0, head_size, delay: 0, temperature: PositionTemperature::NONE }
+    }
+}
+
+/// Llama 4's attention temperature, which scales the rotated elements by `1 + beta × ln(1 + ⌊position / period⌋)`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PositionTemperature {
+    pub beta: f32,
+    pub period: usize,
+}
+
+impl PositionTemperature {
+    pub const NONE: Self = Self { beta: 0.0, period: 1 };
+
+    pub(crate) fn at(self, position: u32) -> f32 {
+        1.0 + self.beta * ((position as usize / self.period) as f32).ln_1p()
+    }
 }
 
 /// The cosines and sines of a [`Rope`] at the positions of some tokens.
@@ -51,47 +87,6 @@ pub struct Rotation {
     pub cos: Tensor,
     pub sin: Tensor,
     pub head_size: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Activation {
-    Silu,
-    /// The tanh approximation of GELU.
-    GeluTanh,
-    Sigmoid,
-    /// Multiplication by a constant.
-    Linear(f32),
-    /// gpt-oss's SwiGLU: a steeper SiLU multiplied by `up + 1`, with both inputs clamped to this limit.
-    Clamped(f32),
-}
-
-/// The coefficients that express every activation as `(c x + d) × sigmoid(a x + b x³) × (up + shift)`, with `x` and
-/// `|up|` clamped to `limit`. So one kernel serves them all.
-#[derive(Clone, Copy)]
-pub(crate) struct Curve {
-    pub a: f32,
-    pub b: f32,
-    pub c: f32,
-    pub d: f32,
-    pub limit: f32,
-    pub shift: f32,
-}
-
-impl Curve {
-    pub const SILU: Self = Self { a: 1.0, b: 0.0, c: 1.0, d: 0.0, limit: f32::INFINITY, shift: 0.0 };
-}
-
-impl Activation {
-    pub(crate) fn curve(self) -> Curve {
-        let twice_root = (8.0 / std::f32::consts::PI).sqrt();
-        match self {
-            Self::Silu => Curve::SILU,
-            Self::GeluTanh => Curve { a: twice_root, b: twice_root * 0.044715, ..Curve::SILU },
-            Self::Sigmoid => Curve { c: 0.0, d: 1.0, ..Curve::SILU },
-            Self::Linear(factor) => Curve { a: 0.0, c: 2.0 * factor, ..Curve::SILU },
-            Self::Clamped(limit) => Curve { a: 1.702, limit, shift: 1.0, ..Curve::SILU },
-        }
-    }
 }
 
 /// The shape of an attention layer.
@@ -107,11 +102,13 @@ pub struct Heads {
     pub scale: f32,
     /// The sliding window: the largest number of keys that a query attends to, including its own.
     pub window: Option<usize>,
+    /// Soft-capping, which replaces each scaled score `s` by `cap × tanh(s / cap)`.
+    pub soft_cap: Option<f32>,
 }
 
 impl Heads {
     pub fn new(query: usize, key: usize, size: usize) -> Self {
-        Self { query, key, size, scale: (size as f32).powf(-0.5), window: None }
+        Self { query, key, size, scale: (size as f32).powf(-0.5), window: None, soft_cap: None }
     }
 
     pub fn query_width(self) -> usize {
@@ -129,6 +126,11 @@ impl Heads {
 
     pub(crate) fn queries_per_kv_head(self) -> usize {
         self.query / self.key
+    }
+
+    /// Returns the soft cap for kernels that scale a product of a query and a key only after they have capped it.
+    pub(crate) fn unscaled_soft_cap(self) -> Option<f32> {
+        self.soft_cap.map(|cap| cap / self.scale)
     }
 
     /// Returns the position of the first key in the window of a query whose own key is the last of `keys`.

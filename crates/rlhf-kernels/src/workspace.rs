@@ -1,8 +1,9 @@
 //! The temporary memory that the GPU kernels need besides their inputs and results. The kernels and the memory estimate
 //! both take their sizes from here.
 
+use crate::layout::scan::MAX_CHUNK_ROWS;
 use crate::reference::attention::MAX_QUERIES;
-use crate::{DeltaHeads, Heads};
+use crate::{DeltaHeads, Heads, MambaHeads};
 
 const FLOAT_BYTES: usize = size_of::<f32>();
 
@@ -70,9 +71,19 @@ pub fn reference_attention(heads: Heads, backward: bool) -> Workspace {
 
 /// Returns the workspace of the delta rule, including its table of states.
 pub fn delta_rule(heads: DeltaHeads, backward: bool) -> Workspace {
-    let states = heads.state_width().div_ceil(64);
+    let states = heads.state_width().div_ceil(MAX_CHUNK_ROWS);
     let forward = states + heads.value * DELTA_PREPARED.iter().sum::<usize>();
     let gradients = states + 2 * heads.value * (heads.key_size + heads.value_size) + heads.width();
+    Workspace { per_token: (forward + if backward { gradients } else { 0 }) * FLOAT_BYTES, ..Workspace::default() }
+}
+
+/// Returns the workspace of the selective scan, including its table of states.
+pub fn selective_scan(heads: MambaHeads, backward: bool) -> Workspace {
+    let states = heads.state_width().div_ceil(MAX_CHUNK_ROWS);
+    // The CPU copies the intervals. In the backward pass it also keeps 6 floats of gates for each token and head, and
+    // every device has 3 of their gradients.
+    let forward = states + heads.heads;
+    let gradients = states + (6 + 3) * heads.heads;
     Workspace { per_token: (forward + if backward { gradients } else { 0 }) * FLOAT_BYTES, ..Workspace::default() }
 }
 

@@ -13,6 +13,7 @@ use crate::arch::builder::{Head, Training};
 use crate::arch::config::ModelConfig;
 use crate::arch::encoder::{Classify, EncoderConfig};
 use crate::arch::fields::Fields;
+use crate::arch::read_config;
 use crate::arch::{DECODERS, ENCODERS, unsupported};
 use crate::files::adapter::StoredAdapter;
 use crate::files::reader::TensorReader;
@@ -71,7 +72,7 @@ impl ClassifierConfig {
         let path = folder.join("config.json");
         let read_json = |path: &Path| anyhow::Ok(serde_json::from_slice::<Map<String, Value>>(&std::fs::read(path)?)?);
         let read = || {
-            let mut json = read_json(&path)?;
+            let mut json = read_config(folder)?;
             if let Some(StoredAdapter { folder, labels, .. }) = adapter {
                 let labels =
                     labels.context("the adapter has no `score` head; use one saved for sequence classification")?;

@@ -10,7 +10,7 @@ use crate::arch::builder::{Head, Training};
 use crate::arch::config::ModelConfig;
 use crate::engine::size::CacheCost;
 use crate::hardware::Hardware;
-use crate::layers::{Decoder, DecoderBlock, DeltaNet, Experts, Mixer};
+use crate::layers::{Decoder, Experts, Layer};
 use crate::model::ModelOptions;
 use crate::params::ParamSpec;
 use crate::pass::outputs::KEPT_CHUNKS;
@@ -136,15 +136,18 @@ impl Footprint {
 
         let saved_widths = || decoder.blocks.iter().map(|block| block.saved_width(hidden));
         let widest_block = saved_widths().max().unwrap_or(0);
-        let saved_width = if options.recompute { layers * hidden } else { saved_widths().sum() };
+        // The per-layer embeddings are saved before their norm and after it, and have a gradient.
+        let per_layer_width = decoder.per_layer.as_ref().map_or(0, |embeddings| 3 * embeddings.width);
+        let blocks_width = if options.recompute { layers * decoder.streams() * hidden } else { saved_widths().sum() };
+        let saved_width = blocks_width + per_layer_width;
         // The block in progress needs about three times what it saves, and the last block may have more outputs than
         // rows.
         let training_width = saved_width + (2 + OUTPUTS_PER_ROW) * widest_block;
         // A decode step has buffers for two blocks, each half as large again as what the block would save.
-        let decode_width = 3 * widest_block + 2 * all_gathered_width(&decoder, config, hardware);
+        let decode_width = 3 * widest_block + 2 * per_layer_width + 2 * all_gathered_width(&decoder, config, hardware);
 
         let workspace = |backward: bool| {
-            let workspaces = decoder.blocks.iter().map(|block| workspace_of(block, heads, hardware, backward));
+            let workspaces = decoder.layers().map(|layer| workspace_of(layer, hardware, backward));
             workspaces.fold(Workspace::default(), Workspace::max)
         };
         let route_bytes: usize = decoder.routers().map(|router| router.routing.top_k * size_of::<u16>()).sum();
@@ -160,10 +163,14 @@ impl Footprint {
             decode_per_sequence: decode_width as u64 * element_bytes + (heads.size + vocabulary) as u64 * FLOAT_BYTES,
             workspace_per_cached_token: workspace(false).per_token as u64,
             training_per_token: training_width as u64 * element_bytes,
-            inference_per_token: 2 * widest_block as u64 * element_bytes,
+            inference_per_token: (2 * widest_block + per_layer_width) as u64 * element_bytes,
             backward_workspace: workspace(true),
             forward_workspace: workspace(false),
-            split_heads: hardware.is_gpu().then_some(heads),
+            split_heads: config
+                .attention_heads()
+                .into_iter()
+                .max_by_key(|heads| heads.query_width())
+                .filter(|_| hardware.is_gpu()),
             logits_per_token: if options.head == Head::Language { vocabulary as u64 * FLOAT_BYTES } else { 0 },
             max_logits: (logit_chunks * hardware.logit_chunk()) as u64 * FLOAT_BYTES,
         })
@@ -174,15 +181,21 @@ impl Footprint {
         Ok(Self::of(config, &ModelOptions::new(Head::Value, Training::Full))?.all.trainable / FLOAT_BYTES)
     }
 
-    /// Returns the number of weights that each token is multiplied by: the head's and the blocks', without the experts
-    /// that the token is not routed to.
+    /// Returns the number of weights that each token is multiplied by: the head's and the blocks', without tables and
+    /// the experts that the token is not routed to.
     pub fn active_parameters(config: &ModelConfig) -> Result<u64> {
         let (decoder, specs) = config.build_decoder(Head::Value, &Training::Full)?;
         let block_specs = specs.iter().filter(|spec| spec.unit < config.layers);
         let in_blocks: usize = block_specs.map(|spec| spec.shape.iter().product::<usize>()).sum();
         let mut inactive = 0;
-        for layer in moe_layers(&decoder) {
-            inactive += (layer.router.experts - layer.router.routing.top_k) * 3 * layer.width * config.hidden;
+        for layer in decoder.layers() {
+            inactive += match layer {
+                Layer::Experts(layer) => {
+                    (layer.router.experts - layer.router.routing.top_k) * layer.expert_weights(config.hidden)
+                }
+                Layer::Ngrams(layer) => specs[layer.table.weight.0].shape.iter().product(),
+                _ => 0,
+            };
         }
         Ok((in_blocks - inactive + config.vocabulary * config.hidden) as u64)
     }
@@ -206,22 +219,27 @@ impl Footprint {
     }
 }
 
-/// Returns the workspace that a block's mixer needs, besides its activations.
-fn workspace_of(block: &DecoderBlock, heads: Heads, hardware: Hardware, backward: bool) -> Workspace {
-    let is_fast =
-        hardware.precision == DType::BF16 && !hardware.uses_reference_attention && workspace::has_fast_attention(heads);
-    match &block.mixer.layer {
-        Mixer::DeltaNet(DeltaNet { heads, .. }) if hardware.is_gpu() => workspace::delta_rule(*heads, backward),
-        Mixer::DeltaNet(DeltaNet { heads, .. }) if backward => {
+/// Returns the workspace that a layer needs, besides its activations.
+fn workspace_of(layer: &Layer, hardware: Hardware, backward: bool) -> Workspace {
+    match layer {
+        Layer::DeltaNet(layer) if hardware.is_gpu() => workspace::delta_rule(layer.heads, backward),
+        Layer::DeltaNet(layer) if backward => {
+            let heads = layer.heads;
             let floats = 2 * (heads.width() + heads.value_width()) + heads.state_width() / 32;
             Workspace { per_token: floats * size_of::<f32>(), ..Workspace::default() }
         }
-        Mixer::Attention(_) | Mixer::Latent(_) if hardware.is_gpu() && is_fast => {
-            workspace::fast_attention(heads, backward)
-        }
-        Mixer::Attention(_) | Mixer::Latent(_) if hardware.is_gpu() => workspace::reference_attention(heads, backward),
-        _ => Workspace::default(),
+        Layer::Mamba(layer) => workspace::selective_scan(layer.heads, backward),
+        _ => match layer.attention() {
+            Some(attend) if hardware.is_gpu() => gpu_attention_workspace(attend.heads, hardware, backward),
+            _ => Workspace::default(),
+        },
     }
+}
+
+fn gpu_attention_workspace(heads: Heads, hardware: Hardware, backward: bool) -> Workspace {
+    let is_fast =
+        hardware.precision == DType::BF16 && !hardware.uses_reference_attention && workspace::has_fast_attention(heads);
+    if is_fast { workspace::fast_attention(heads, backward) } else { workspace::reference_attention(heads, backward) }
 }
 
 impl ModelConfig {
@@ -229,10 +247,6 @@ impl ModelConfig {
         let Self { hidden, intermediate, vocabulary, heads, .. } = *self;
         ModelShape { hidden, intermediate, vocabulary, heads }
     }
-}
-
-fn moe_layers(decoder: &Decoder) -> impl Iterator<Item = &Experts> {
-    decoder.blocks.iter().filter_map(|block| block.feed_forward.layer.experts())
 }
 
 /// Returns the extra activations for each sequence when a GPU decodes with expert parallelism. The step has room for
@@ -245,5 +259,5 @@ fn all_gathered_width(decoder: &Decoder, config: &ModelConfig, hardware: Hardwar
         let pairs = layer.router.routing.top_k * (2 * config.hidden + 3 * layer.width);
         config.partition.experts.ranks * (pairs + 3 * config.hidden)
     };
-    moe_layers(decoder).filter(|layer| layer.expert_partition.is_some()).map(width).max().unwrap_or(0)
+    decoder.moe_layers().filter(|layer| layer.expert_partition.is_some()).map(width).max().unwrap_or(0)
 }

@@ -25,8 +25,9 @@ mod random;
 mod ranks;
 mod replica;
 
-pub use arch::builder::{Head, Lora, Training};
+pub use arch::builder::{Head, Training};
 pub use arch::config::ModelConfig;
+pub use arch::lora::{AdapterSize, Lora};
 pub use candle_core::DType;
 pub use classifier::{Classifier, ClassifierConfig, ClassifierInput};
 pub use cluster::{Cluster, with_work};

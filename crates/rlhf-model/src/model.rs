@@ -10,11 +10,13 @@ use rlhf_core::Sharded;
 use rlhf_kernels::{Cpu, Kernels, Quantization, Rope};
 use serde_json::Value;
 
-use crate::arch::builder::{Head, Training};
+use crate::arch::builder::{Declarations, Head, Training};
 use crate::arch::config::ModelConfig;
+use crate::arch::lora::AdaptedModule;
 use crate::engine::ResponseHistory;
 use crate::files::reader::{StoredTensor, TensorReader};
 use crate::layers::{Decoder, Flops, RopeTable, Runtime};
+use crate::names::bare;
 use crate::params::form::StoredForm;
 use crate::params::init::uniform;
 use crate::params::{ExpertLoad, Gradients, Hold, ParamLayout, ParamPlacement, ParamSpec, ParamStore, Parameter};
@@ -31,6 +33,8 @@ pub struct Model {
     pub(crate) params: ParamStore,
     /// For each parameter, the forms in which a checkpoint may store it.
     pub(crate) forms: Vec<Vec<StoredForm>>,
+    /// The modules that have LoRA adapters.
+    pub(crate) adapted: Vec<AdaptedModule>,
     /// The checkpoint's tensors that text never uses. An export copies them unchanged.
     pub(crate) carried: Vec<StoredTensor>,
     /// The decoder's RoPE tables, on the device.
@@ -94,16 +98,20 @@ impl Model {
             );
             let mut weights = TensorReader::open(folder)?;
             let carried = weights.mark_unused(&config.unused_prefixes()?);
+            let (decoder, declared) = config.declare(options.head, &options.training)?;
+            check_derived_buffers(&carried, &declared.derived_buffers)?;
+            if config.tied && options.head == Head::Language && !decoder.is_tied() {
+                weights.untie(&declared.specs[decoder.embedding.table.weight.0].name);
+            }
             let total = weights.remaining();
             let model = Self::build(config, &options, |spec, place| {
                 progress(total - weights.remaining(), total);
                 weights.take_parameter(&spec.name, spec.alias, place, &spec.forms)
             })?;
-            let is_tied = model.config.tied && model.head == Head::Language;
             weights.check_all_used(
                 &model.params,
                 model.stored_names(),
-                is_tied.then_some(model.decoder.embedding.tokens),
+                model.decoder.is_tied().then_some(model.decoder.embedding.table.weight),
             )?;
             Ok(Self { carried, ..model })
         };
@@ -138,7 +146,7 @@ impl Model {
         let ModelOptions { head, training, recompute, offload, hold, quantization, kernels, share, ranks } =
             options.clone();
         let config = config.partitioned(ranks.partition())?;
-        let (decoder, mut specs) = config.build_decoder(head, &training)?;
+        let (decoder, Declarations { mut specs, adapted, .. }) = config.declare(head, &training)?;
         for spec in &mut specs {
             spec.quantization = quantization.filter(|_| spec.can_be_quantized(config.layers));
         }
@@ -154,7 +162,7 @@ impl Model {
         if share.is_none() {
             params.fuse_frozen()?;
         }
-        Ok(Self { recompute, forms, ..Self::of(config, head, training, decoder, params)? })
+        Ok(Self { recompute, forms, adapted, ..Self::of(config, head, training, decoder, params)? })
     }
 
     pub(crate) fn of(
@@ -164,9 +172,10 @@ impl Model {
         decoder: Decoder,
         params: ParamStore,
     ) -> Result<Self> {
-        let rope = |RopeTable { frequencies, factor }: &RopeTable| {
-            let frequencies = Tensor::new(&frequencies[..], params.kernels.device())?;
-            Ok(Rope { frequencies, factor: *factor, head_size: config.heads.size })
+        let rope = |table: &RopeTable| {
+            let RopeTable { factor, head_size, delay, temperature, .. } = *table;
+            let frequencies = Tensor::new(&table.frequencies[..], params.kernels.device())?;
+            Ok(Rope { frequencies, factor, head_size, delay, temperature })
         };
         let ropes = decoder.ropes.iter().map(rope).collect::<Result<_>>()?;
         Ok(Self {
@@ -177,6 +186,7 @@ impl Model {
             decoder,
             params,
             forms: Vec::new(),
+            adapted: Vec::new(),
             carried: Vec::new(),
             ropes,
             router_loss_weight: 0.0,
@@ -250,4 +260,15 @@ impl Model {
     pub(crate) fn runtime(&self) -> Runtime<'_> {
         Runtime { params: &self.params, kernels: self.kernels(), flops: &self.flops }
     }
+}
+
+/// Fails if one of the `stored` tensors differs from the int64 values that the config gives it.
+fn check_derived_buffers(stored: &[StoredTensor], derived: &[(String, Vec<u64>)]) -> Result<()> {
+    for (name, values) in derived {
+        if let Some(tensor) = stored.iter().find(|tensor| bare(&tensor.name) == bare(name)) {
+            let is_equal = tensor.bytes()?.into_iter().eq(values.iter().flat_map(|value| value.to_le_bytes()));
+            ensure!(is_equal, "the tensor `{name}` is not the {values:?} that config.json calls for");
+        }
+    }
+    Ok(())
 }

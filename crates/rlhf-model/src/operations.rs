@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use rlhf_kernels::Heads;
+use rlhf_kernels::{CacheKind, Heads};
 
 use crate::arch::builder::{Head, Training};
 use crate::arch::config::ModelConfig;
-use crate::layers::{CoreAttention, Mixer};
+use crate::layers::{CoreAttention, Layer};
 
 /// What a run does with a model, besides forward passes.
 #[derive(Clone, Copy, Default)]
@@ -41,6 +41,14 @@ const ROUTER: Operations =
     Operations { forward: "route combine", backward: "route_backward combine_backward", sampling: "dispatch" };
 const CONVOLUTION: Operations = Operations { forward: "convolve", backward: "convolve_backward", sampling: "" };
 const DELTA_RULE: Operations = Operations { forward: "delta_rule", backward: "delta_rule_backward", sampling: "" };
+const SELECTIVE_SCAN: Operations =
+    Operations { forward: "selective_scan", backward: "selective_scan_backward", sampling: "" };
+const SPARSE: Operations =
+    Operations { forward: "select_blocks attend_sparse", backward: "attend_sparse_backward", sampling: "" };
+const STREAMS: Operations =
+    Operations { forward: "gated_mean broadcast_streams dot_streams", backward: "combine", sampling: "" };
+const BLOCK_SCALE: Operations = Operations { forward: "broadcast_streams", backward: "", sampling: "" };
+const NGRAMS: Operations = Operations { forward: "", backward: "", sampling: "embed_ngrams" };
 
 fn attention_operations(attend: &CoreAttention) -> Vec<Operations> {
     let mut kinds = vec![ATTENTION];
@@ -64,19 +72,24 @@ impl ModelConfig {
         if usage.is_quantized {
             kinds.push(QUANTIZED);
         }
-        for block in &decoder.blocks {
-            kinds.extend(match &block.mixer.layer {
-                Mixer::Attention(attention) => attention_operations(&attention.attend),
-                Mixer::Latent(latent) => attention_operations(&latent.attend),
-                Mixer::DeltaNet(_) => vec![CONVOLUTION, DELTA_RULE],
-                Mixer::Convolution(_) => vec![CONVOLUTION],
+        if decoder.streams() > 1 {
+            kinds.push(STREAMS);
+        }
+        if decoder.blocks.iter().any(|block| block.scale.is_some()) {
+            kinds.push(BLOCK_SCALE);
+        }
+        for layer in decoder.layers() {
+            kinds.extend(layer.attention().into_iter().flat_map(attention_operations));
+            kinds.extend(match layer {
+                Layer::Attention(attention) if attention.indexer.is_some() => &[CONVOLUTION, SPARSE][..],
+                Layer::DeltaNet(_) => &[CONVOLUTION, DELTA_RULE],
+                Layer::Mamba(_) => &[CONVOLUTION, SELECTIVE_SCAN],
+                Layer::Convolution(_) => &[CONVOLUTION],
+                Layer::Ngrams(_) => &[CONVOLUTION, NGRAMS],
+                Layer::Experts(experts) if experts.mlp.down.bias.is_some() => &[ROUTER, GROUPED, GROUPED_BIASES],
+                Layer::Experts(_) => &[ROUTER, GROUPED],
+                _ => &[],
             });
-            if let Some(experts) = block.feed_forward.layer.experts() {
-                kinds.extend([ROUTER, GROUPED]);
-                if experts.down.bias.is_some() {
-                    kinds.push(GROUPED_BIASES);
-                }
-            }
         }
         let mut names = BTreeSet::new();
         for kind in kinds {
@@ -91,8 +104,23 @@ impl ModelConfig {
         Ok(names)
     }
 
-    /// Returns the model's heads, with a sliding window if any layer has one. They decide which attention kernels run.
-    pub fn attention_heads(&self) -> Heads {
-        Heads { window: self.window(), ..self.heads }
+    /// Returns each operation with the attention heads to check it with, which have a sliding window if any layer has
+    /// one. Attention's operations come once for each head size, since that chooses among their kernels.
+    pub fn kernel_variants(&self, usage: ModelUse) -> Result<Vec<(&'static str, Heads)>> {
+        let main = Heads { window: self.window(), ..self.heads };
+        let others = self.caches.iter().filter_map(|cache| match cache {
+            CacheKind::Pages(heads) if heads.size != main.size => Some(*heads),
+            _ => None,
+        });
+        let Operations { forward, backward, sampling } = ATTENTION;
+        let mut variants = Vec::new();
+        for operation in self.operations(usage)? {
+            variants.push((operation, main));
+            if [forward, backward, sampling].iter().any(|names| names.split_whitespace().any(|name| name == operation))
+            {
+                variants.extend(others.clone().map(|heads| (operation, heads)));
+            }
+        }
+        Ok(variants)
     }
 }

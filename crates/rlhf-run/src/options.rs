@@ -89,10 +89,9 @@ fn trained_options(role: Role, head: Head, settings: &Settings) -> ModelOptions<
     let training = match lora_rank(role, settings) {
         0 => Training::Full,
         rank => Training::Lora(Lora {
-            rank,
-            alpha: model.lora_alpha,
-            targets: model.lora_targets.clone(),
-            seed: settings.seed,
+            adapts_experts: model.lora_experts == Some(true),
+            modules_to_save: model.modules_to_save.clone(),
+            ..Lora::new(rank, model.lora_alpha, model.lora_targets.clone(), settings.seed)
         }),
     };
     let learning = role.learning(settings);

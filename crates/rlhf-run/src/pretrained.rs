@@ -52,12 +52,14 @@ impl Pretrained {
                     adapter.folder.display()
                 );
             }
-            if options.training == Training::Frozen {
+            if options.training != Training::Full {
                 options.training = Training::Lora(adapter.lora.clone());
             }
         }
         self.files.fetch_weights()?;
-        warn_of_slow_attention(&*options.kernels, self.name(), self.config.heads);
+        for heads in self.config.attention_heads() {
+            warn_of_slow_attention(&*options.kernels, self.name(), heads);
+        }
         let bar = Bar::new("loading", 1);
         let mut model = Model::load_with_progress(self.files.folder(), options, |done, total| {
             bar.set_total(total);

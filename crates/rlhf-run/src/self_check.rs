@@ -26,6 +26,7 @@ struct KernelVariant {
     operation: &'static str,
     head_size: usize,
     has_window: bool,
+    has_soft_cap: bool,
 }
 
 /// An operation whose kernel disagrees with its reference.
@@ -64,12 +65,12 @@ impl KernelChecker {
         }
         let mut wrong = Vec::new();
         for (model, usage) in models {
-            let heads = model.attention_heads();
-            for operation in model.operations(usage)? {
+            for (operation, heads) in model.kernel_variants(usage)? {
                 let is_new = self.checked.insert(KernelVariant {
                     operation,
                     head_size: heads.size,
                     has_window: heads.window.is_some(),
+                    has_soft_cap: heads.soft_cap.is_some(),
                 });
                 if is_new && !self.kernels.uses_reference(operation) {
                     wrong.extend(self.compare(operation, Sizes::SmallLike(heads), &wrong)?);

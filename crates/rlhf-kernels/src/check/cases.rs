@@ -5,18 +5,22 @@ use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use rand::Rng;
 
-use super::decoding::{self, attend_paged, cache_qkv, concatenate, embed, recording};
+use super::decoding::{self, attend_paged, cache_qkv, concatenate, embed, embed_ngrams, recording};
 use super::experts::{
     add_groups, add_groups_backward, combine, combine_backward, dispatch, matmul_groups, matmul_groups_backward, route,
     route_backward,
 };
 use super::inputs::Logits;
+use super::mamba::{selective_scan, selective_scan_backward};
 use super::quantized::matmul_quantized;
 use super::recurrent::{convolve, convolve_backward, delta_rule, delta_rule_backward};
+use super::sparse::{attend_sparse, attend_sparse_backward, select_blocks};
+use super::streams::{broadcast_streams, dot_streams, gated_mean};
 use super::{CheckInputs, Results};
 use crate::{
-    Activation, AdamStep, AttentionOutput, Heads, Kernels, NormGradients, NormKind, NormWeights, Qkv, Rope, Rotation,
-    SampleRequest, SampledToken, Sampling, Segments, TokenGradient, TokenStats, TopRequest,
+    Activation, AdamStep, AttentionOutput, Heads, Kernels, NormGradients, NormKind, NormWeights, Op,
+    PositionTemperature, Qkv, Rope, Rotation, SampleRequest, SampledToken, Sampling, Segments, TokenGradient,
+    TokenStats, TopRequest,
 };
 
 pub struct Case {
@@ -33,7 +37,8 @@ pub const CASES: &[Case] = cases! {
     activate_backward attend attend_backward attend_paged token_stats token_stats_backward sample sum_squares adamw
     embed cache_qkv concatenate recording sink sink_backward route route_backward dispatch matmul_groups
     matmul_groups_backward add_groups add_groups_backward combine combine_backward convolve convolve_backward
-    delta_rule delta_rule_backward top_tokens matmul_quantized
+    delta_rule delta_rule_backward top_tokens matmul_quantized selective_scan selective_scan_backward gated_mean
+    broadcast_streams dot_streams embed_ngrams select_blocks attend_sparse attend_sparse_backward
 };
 
 /// Collects one field of each row into a tensor.
@@ -114,16 +119,23 @@ fn with_norm(
         Some(model) if inputs.round.is_multiple_of(4) => (inputs.size(1..300), model.heads.query, model.heads.size),
         Some(model) => (inputs.size(1..300), 1, model.hidden),
         None if is_wide => (37, 1, inputs.width(2100..2400)),
-        None => (inputs.size(1..300), inputs.size(1..4), inputs.width(4..200)),
+        None => (inputs.size(1..300), inputs.size(2..5), inputs.width(4..200)),
     };
-    let weight = inputs.floats(&[width], 1.0)?;
-    let bias = inputs.floats(&[width], 1.0)?;
+    // Every second round has separate weights for each head.
+    let groups = if inputs.round_bit(0) { 1 } else { heads };
+    let weight = inputs.floats(&[groups * width], 1.0)?;
+    let bias = inputs.floats(&[groups * width], 1.0)?;
     let kind = if is_layer { NormKind::Layer } else { NormKind::Rms };
     let x = (inputs.activations(&[rows, heads * width], 3.0)? + 0.5)?;
     let residual = inputs.activations(&[rows, heads * width], 1.0)?;
     let offset = if inputs.round_bit(0) { 1.0 } else { 0.0 };
     let residual = (inputs.round_bit(0) == is_layer).then_some(&residual);
-    work(inputs, &NormWeights { kind, epsilon: 0.1, weight, bias: is_layer.then_some(bias), offset }, x, residual)
+    work(
+        inputs,
+        &NormWeights { kind, epsilon: 0.1, weight, bias: is_layer.then_some(bias), offset, groups },
+        x,
+        residual,
+    )
 }
 
 fn norm(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
@@ -145,7 +157,11 @@ fn norm_backward(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
 fn rotation(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let tokens = inputs.size(1..100);
     let half = inputs.model_size(|model| model.heads.size / 2, 1..70);
-    let rope = Rope { frequencies: inputs.floats(&[half], 1.0)?, factor: 1.2, head_size: 2 * half };
+    let mut rope = Rope { factor: 1.2, ..Rope::new(inputs.floats(&[half], 1.0)?, 2 * half) };
+    if inputs.round_bit(1) {
+        rope.delay = 9000;
+        rope.temperature = PositionTemperature { beta: 0.1, period: 8192 };
+    }
     let Rotation { cos, sin, .. } = kernels.rotation(&rope, &inputs.rows(tokens, 130_000))?;
     Ok(vec![cos, sin])
 }
@@ -157,8 +173,11 @@ fn rotate(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let head_size = 2 * half + if inputs.round.is_multiple_of(3) { 0 } else { 24 };
     let x = inputs.activations(&[tokens, heads * head_size], 1.0)?;
     let angles = inputs.floats(&[tokens, half], 9.0)?;
-    kernels.rotate(&x, &Rotation { cos: angles.cos()?, sin: angles.sin()?, head_size }, inputs.round_bit(1))?;
-    Ok(vec![x])
+    let rotation = Rotation { cos: angles.cos()?, sin: angles.sin()?, head_size };
+    kernels.rotate(&x, &rotation, inputs.round_bit(1))?;
+    let step = inputs.activations(x.dims(), 1.0)?;
+    kernels.decode(&Op::Rotate { x: step.clone(), rotation }, &decoding::any_batch(kernels, inputs)?)?;
+    Ok(vec![x, step])
 }
 
 /// Calls `work` with each activation, `x`, the output's gradient `d` and perhaps `up`. It tries small inputs, and
@@ -170,7 +189,13 @@ fn with_activations(
     let shape = [inputs.size(1..50) | 1, inputs.model_size(|model| model.intermediate, 1..400)];
     let rare = [Activation::Sigmoid, Activation::Linear(0.6), Activation::Clamped(0.75)][inputs.round % 3];
     let mut results = Vec::new();
-    for activation in [Activation::Silu, Activation::GeluTanh, rare] {
+    let without_sigmoid = match inputs.round % 4 {
+        0 => [Activation::ReluSquared, Activation::SoftCap(3.0)],
+        1 => [Activation::Relu, Activation::SoftCapSlope(3.0)],
+        2 => [Activation::SignedRoot, Activation::SoftCap(30.0)],
+        _ => [Activation::SignedRoot, Activation::ReluSquared],
+    };
+    for activation in [Activation::Silu, Activation::GeluTanh, rare].into_iter().chain(without_sigmoid) {
         for scale in [4.0, 200.0] {
             let up = if inputs.round_bit(1) { Some(inputs.activations(&shape, 1.0)?) } else { None };
             let x = inputs.activations(&shape, scale)?;

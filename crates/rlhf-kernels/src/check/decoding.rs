@@ -5,10 +5,11 @@ use candle_core::{DType, Tensor};
 use rand::Rng;
 use rand::seq::SliceRandom;
 
+use super::inputs::SOFT_CAP;
 use super::{CheckInputs, Results};
 use crate::{
-    Activation, CacheKind, CacheQkv, CapturedStep, DecodeBatch, DecodeRow, Heads, InputToken, Kernels, NormKind,
-    NormWeights, Op, PAGE_SIZE, Qkv, Rotation, SampledToken, Sampling,
+    Activation, CacheKind, CacheQkv, CapturedStep, DecodeBatch, DecodeRow, Heads, InputToken, Kernels, MAX_NGRAM,
+    NgramHash, NormKind, NormWeights, Op, PAGE_SIZE, Qkv, Rotation, SampledToken, Sampling,
 };
 
 pub const ROWS: usize = 5;
@@ -36,7 +37,17 @@ fn rows(inputs: &mut CheckInputs, max_pages: usize) -> Vec<DecodeRow> {
         let state = last_pages[index + 2];
         let token = InputToken::Known(inputs.size(0..VOCABULARY) as u32);
         let uniform = inputs.rng.random();
-        rows.push(DecodeRow { token, position, pages, window_pages, state, uniform, sampling: Sampling::GREEDY });
+        let previous = std::array::from_fn(|back| ((position + 7 * back) % VOCABULARY) as u32);
+        rows.push(DecodeRow {
+            token,
+            previous,
+            position,
+            pages,
+            window_pages,
+            state,
+            uniform,
+            sampling: Sampling::GREEDY,
+        });
     }
     rows
 }
@@ -45,12 +56,12 @@ fn rows(inputs: &mut CheckInputs, max_pages: usize) -> Vec<DecodeRow> {
 pub fn batch(
     kernels: &dyn Kernels,
     inputs: &mut CheckInputs,
-    heads: Heads,
     kind: CacheKind,
     max_pages: usize,
 ) -> Result<DecodeBatch> {
+    let heads = Heads { window: None, ..kind.heads().unwrap_or(Heads::new(1, 1, 8)) };
     let routes = Tensor::arange(0_u32, 7, kernels.device())?;
-    let mut batch = DecodeBatch::new(kernels, heads, &[CacheKind::Pages, kind], [PADDED + 2, max_pages], Some(routes))?;
+    let mut batch = DecodeBatch::new(kernels, &[CacheKind::Pages(heads), kind], [PADDED + 2, max_pages], Some(routes))?;
     let mut table = || inputs.activations(&[PAGES * PAGE_SIZE, heads.key_width()], 2.0);
     let first = [table()?, table()?];
     let keys = table()?;
@@ -62,7 +73,7 @@ pub fn batch(
         CacheKind::State([first, second]) => {
             [inputs.floats(&[PAGES, first], 2.0)?, inputs.floats(&[PAGES, second], 1.0)?]
         }
-        CacheKind::Latent => [keys.clone(), keys],
+        CacheKind::Keys(_) => [keys.clone(), keys],
         _ => [keys, table()?],
     };
     let cache = [first, second];
@@ -71,7 +82,7 @@ pub fn batch(
 }
 
 pub fn any_batch(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Result<DecodeBatch> {
-    batch(kernels, inputs, Heads::new(1, 1, 8), CacheKind::Pages, 3)
+    batch(kernels, inputs, CacheKind::Pages(Heads::new(1, 1, 8)), 3)
 }
 
 /// Returns a batch whose second layer has a sliding window if the heads do. Otherwise it has an MLA cache in one round
@@ -82,12 +93,9 @@ fn attention_batch(
     heads: Heads,
     max_pages: usize,
 ) -> Result<DecodeBatch> {
-    let kind = match heads.window {
-        Some(window) => CacheKind::Window(window),
-        None if inputs.round % 4 == 1 => CacheKind::Latent,
-        None => CacheKind::Pages,
-    };
-    batch(kernels, inputs, heads, kind, max_pages)
+    let is_latent = heads.window.is_none() && inputs.round % 4 == 1;
+    let kind = if is_latent { CacheKind::Keys(heads) } else { CacheKind::Pages(heads) };
+    batch(kernels, inputs, kind, max_pages)
 }
 
 pub fn zeros(kernels: &dyn Kernels, width: usize) -> Result<Tensor> {
@@ -108,7 +116,7 @@ pub fn embed(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let sampled = inputs.floats(batch.sampled.dims(), VOCABULARY as f32 - 1.0)?.abs()?.round()?;
     batch.sampled.slice_set(&sampled, 0, 0)?;
     let mut rows = batch.rows.clone();
-    let cache = batch.cache.clone();
+    let cache = batch.tables.clone();
     rows[0].token = InputToken::Sampled(PADDED);
     rows[3].token = InputToken::Sampled(0);
     batch.fill(kernels, &cache, rows)?;
@@ -117,6 +125,29 @@ pub fn embed(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let table = table.narrow(0, first, VOCABULARY - 2 * first)?;
     kernels.decode(&Op::Embed { x: x.clone(), table, first, positions }, &batch)?;
     Ok(vec![unpadded_rows(&x)?])
+}
+
+pub fn embed_ngrams(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
+    let mut batch = any_batch(kernels, inputs)?;
+    batch.sampled.slice_set(&batch.sampled.ones_like()?, 0, 0)?;
+    let mut rows = batch.rows.clone();
+    rows[3].token = InputToken::Sampled(0);
+    // One row is two tokens past an end token.
+    let end_token = rows[1].previous[1];
+    batch.fill(kernels, &batch.tables.clone(), rows)?;
+
+    let longest = [3, 2, MAX_NGRAM, 3][inputs.round % 4];
+    let multipliers = (0..longest).map(|_| inputs.rng.random::<u64>() >> 8).collect();
+    let head_sizes: Vec<usize> = (0..2 * (longest - 1)).map(|_| inputs.size(20..90)).collect();
+    let hash = NgramHash::new(multipliers, &head_sizes, end_token)?.into();
+    // Every second round has the middle of the table, as a tensor-parallel rank would.
+    let height: usize = head_sizes.iter().sum();
+    let first = inputs.round % 2 * height / 4;
+    let width = inputs.width(1..100);
+    let table = inputs.activations(&[height - 2 * first, width], 1.0)?;
+    let out = zeros(kernels, head_sizes.len() * width)?;
+    kernels.decode(&Op::EmbedNgrams { out: out.clone(), table, first, hash }, &batch)?;
+    Ok(vec![unpadded_rows(&out)?])
 }
 
 pub fn cache_qkv(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
@@ -147,20 +178,21 @@ pub fn cache_qkv(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
             weight: inputs.floats(&[heads.size], 1.0)?,
             bias: None,
             offset,
+            groups: 1,
         })
     };
     let head_norms = has_norms.then_some([norm()?, norm()?]);
     let angles = inputs.floats(&[PADDED, half], 9.0)?;
     let op = CacheQkv {
         query: zeros(kernels, queries)?,
-        layer: 1,
+        cache: 1,
         projected,
         biases,
         head_norms,
         rotation: rotates.then_some(Rotation { cos: angles.cos()?, sin: angles.sin()?, head_size: heads.size }),
     };
     kernels.decode(&Op::CacheQkv(op.clone().into()), &batch)?;
-    Ok([unpadded_rows(&op.query)?].into_iter().chain(batch.cache.into_iter().flatten()).collect())
+    Ok([unpadded_rows(&op.query)?].into_iter().chain(batch.tables.into_iter().flatten()).collect())
 }
 
 /// Among four rounds, one has a context of over 4,000 tokens, one has a GQA group that needs two thread blocks, and two
@@ -172,6 +204,10 @@ pub fn attend_paged(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results 
         _ if inputs.model.is_some() => {}
         // The first is MLA's head size, and the second is not a multiple of the kernels' load width.
         1 if inputs.tries_all_heads() => all.extend([Heads::new(3, 1, 576), Heads::new(2, 2, 42)]),
+        // The first is the size of Gemma 4's global heads. Neither has a kernel on tensor cores.
+        2 if inputs.tries_all_heads() => {
+            all.extend([Heads::new(8, 1, 512), Heads { soft_cap: Some(SOFT_CAP), ..Heads::new(2, 1, 24) }])
+        }
         3 => all[0].query = 19 * all[0].key,
         _ => {}
     }
@@ -180,7 +216,7 @@ pub fn attend_paged(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results 
         let out = zeros(kernels, heads.query_width())?;
         let sinks = inputs.round_bit(0).then(|| inputs.floats(&[heads.query], 5.0)).transpose()?;
         let query = inputs.activations(out.dims(), if heads.size > 256 { 0.5 } else { 2.0 })?;
-        kernels.decode(&Op::AttendPaged { out: out.clone(), query, layer: 1, sinks }, &batch)?;
+        kernels.decode(&Op::AttendPaged { out: out.clone(), query, cache: 1, sinks }, &batch)?;
         unpadded_rows(&out)
     };
     all.into_iter().map(attend).collect()
@@ -218,13 +254,13 @@ pub fn sample(
 ) -> Result<Vec<SampledToken>> {
     let mut batch = any_batch(kernels, inputs)?;
     let mut rows = batch.rows[..2].to_vec();
-    let cache = batch.cache.clone();
+    let cache = batch.tables.clone();
     rows[0].sampling = sampling;
     rows[1].sampling = Sampling { top_p: 0.8, ..sampling };
     batch.fill(kernels, &cache, rows)?;
     kernels.decode(&Op::Sample { logits: logits.narrow(0, 0, 3)? }, &batch)?;
     let output = batch.start_reading(kernels)?.wait()?;
-    ensure!(output.routes.into_iter().eq(0..7), "a decode step'inputs routes did not reach the host");
+    ensure!(output.routes.into_iter().eq(0..7), "a decode step's routes did not reach the host");
     Ok(output.tokens)
 }
 
@@ -233,7 +269,7 @@ pub fn sample(
 pub fn recording(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let mut batch = any_batch(kernels, inputs)?;
     let width = inputs.hidden(1..200);
-    let cache = batch.cache.clone();
+    let cache = batch.tables.clone();
     let x = zeros(kernels, width)?;
     let c = zeros(kernels, width)?;
     let ops = [

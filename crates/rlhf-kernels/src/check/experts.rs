@@ -37,7 +37,10 @@ fn u32_tensor(kernels: &dyn Kernels, values: impl IntoIterator<Item = usize>) ->
 }
 
 pub fn route(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
-    let (routing, logits) = routing(inputs)?;
+    let (mut routing, logits) = routing(inputs)?;
+    if inputs.round_bit(0) {
+        routing.expert_scales = Some(inputs.floats(&[logits.dim(1)?], 2.0)?);
+    }
     let other = inputs.reference.route(&logits.neg()?, &routing, None)?;
     let mut given: Vec<Vec<u32>> = other.experts.to_vec2()?;
     for experts in given.iter_mut().step_by(2) {

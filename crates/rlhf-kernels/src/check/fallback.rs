@@ -8,10 +8,11 @@ use candle_core::{DType, Device, Result, Tensor};
 use crate::decode::composed;
 use crate::device::Gpu;
 use crate::{
-    Activation, AdamStep, AttentionOutput, Cpu, DecodeBatch, DeltaGradients, DeltaInput, DeltaParameterGradients,
-    Gradient, Heads, Indices, Kernels, NormGradients, NormWeights, Op, PageTables, Qkv, Reference, Rope, Rotation,
-    Routes, Routing, SampleRequest, SampledToken, Scan, Segments, Stack, TokenGradient, TokenStats, TopRequest,
-    TopTokens, Weight, to_host,
+    Activation, AdamStep, AttentionOutput, BlockSelection, Cpu, DecodeBatch, DeltaGradients, DeltaInput,
+    DeltaParameterGradients, Filter, Gradient, Heads, IndexerInput, Indices, Kernels, MambaGradients, MambaInput,
+    MambaParameterGradients, NormGradients, NormWeights, Op, PageTables, Qkv, Reference, Rope, Rotation, Routes,
+    Routing, SampleRequest, SampledToken, Scan, Segments, Stack, TokenGradient, TokenStats, TopRequest, TopTokens,
+    Weight, to_host,
 };
 
 /// Sends each operation to the fast kernels, unless it has been replaced by the reference.
@@ -85,8 +86,8 @@ impl Kernels for FallbackKernels {
 
     /// The reference copies from the host as it runs, so it cannot be captured. It runs between the graphs of the other
     /// operations.
-    fn can_capture(&self, op: &Op, heads: Heads) -> bool {
-        !self.is_replaced("recording") && !self.is_replaced(op.name()) && self.fast.can_capture(op, heads)
+    fn can_capture(&self, op: &Op, batch: &DecodeBatch) -> bool {
+        !self.is_replaced("recording") && !self.is_replaced(op.name()) && self.fast.can_capture(op, batch)
     }
 
     /// The fallback is the CPU kernel, since the reference would sort the vocabulary for every token.
@@ -109,6 +110,20 @@ impl Kernels for FallbackKernels {
         self.choose(b.matrix.operation_name("matmul_groups")).matmul_groups(c, a, b, starts)
     }
 
+    fn select_blocks_paged(&self, input: &IndexerInput, pages: &PageTables) -> Result<BlockSelection> {
+        self.choose("select_blocks").select_blocks_paged(input, pages)
+    }
+
+    fn attend_sparse_paged(
+        &self,
+        input: &Qkv,
+        heads: Heads,
+        selection: &BlockSelection,
+        pages: &PageTables,
+    ) -> Result<AttentionOutput> {
+        self.choose("attend_sparse").attend_sparse_paged(input, heads, selection, pages)
+    }
+
     delegate! {
         copy(to: &Tensor, from: &Tensor) -> ();
         add(x: &Tensor, y: &Tensor) -> ();
@@ -125,6 +140,9 @@ impl Kernels for FallbackKernels {
         attend(input: &Qkv, heads: Heads, segments: &Segments) -> AttentionOutput;
         attend_backward(d: &Tensor, input: &Qkv, output: &AttentionOutput, heads: Heads, segments: &Segments) -> Qkv;
         attend_paged(input: &Qkv, heads: Heads, pages: &PageTables) -> AttentionOutput;
+        select_blocks(input: &IndexerInput, segments: &Segments) -> BlockSelection;
+        attend_sparse(input: &Qkv, heads: Heads, selection: &BlockSelection, segments: &Segments) -> AttentionOutput;
+        attend_sparse_backward(d: &Tensor, input: &Qkv, output: &AttentionOutput, heads: Heads, selection: &BlockSelection, segments: &Segments) -> Qkv;
         sink(attended: AttentionOutput, sinks: &Tensor) -> AttentionOutput;
         sink_backward(d: &Tensor, attended: &AttentionOutput, sinks: &Tensor, d_sinks: &Tensor) -> ();
         route(logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Routes;
@@ -134,10 +152,15 @@ impl Kernels for FallbackKernels {
         add_groups_backward(sums: &Tensor, d: &Tensor, starts: &[usize]) -> ();
         combine(x: &Tensor, places: &Indices, weights: &Tensor) -> Tensor;
         combine_backward(d: &Tensor, x: &Tensor, places: &Indices, weights: &Tensor) -> Tensor;
-        convolve(x: &Tensor, weight: &Tensor, states: &Tensor, scan: &Scan) -> Tensor;
-        convolve_backward(d: &Tensor, x: &Tensor, weight: &Tensor, scan: &Scan, d_weight: Gradient) -> Tensor;
+        convolve(x: &Tensor, filter: &Filter, states: &Tensor, scan: &Scan) -> Tensor;
+        convolve_backward(d: &Tensor, x: &Tensor, filter: &Filter, scan: &Scan, d_weight: Gradient) -> Tensor;
         delta_rule(input: &DeltaInput, states: &Tensor, scan: &Scan) -> Tensor;
         delta_rule_backward(d: &Tensor, input: &DeltaInput, scan: &Scan, gradients: DeltaParameterGradients) -> DeltaGradients;
+        selective_scan(input: &MambaInput, states: &Tensor, scan: &Scan) -> Tensor;
+        selective_scan_backward(d: &Tensor, input: &MambaInput, scan: &Scan, gradients: MambaParameterGradients) -> MambaGradients;
+        gated_mean(gate: &Tensor, x: &Tensor, streams: usize) -> Tensor;
+        broadcast_streams(x: &Tensor, weights: &Tensor, residual: Option<&Tensor>) -> Tensor;
+        dot_streams(x: &Tensor, y: &Tensor) -> Tensor;
         token_stats(logits: &Tensor, targets: &[u32], temperature: f32) -> Vec<TokenStats>;
         token_stats_backward(logits: Tensor, rows: &[TokenGradient], temperature: f32) -> Tensor;
         top_tokens(logits: &Tensor, requests: &[TopRequest]) -> Vec<TopTokens>;

@@ -15,6 +15,9 @@ const MAX_RANDOM_VALUES: usize = 1_299_709;
 /// The backward GEMMs use at most this much of a model's vocabulary, since all of it would take gigabytes.
 const MAX_BACKWARD_VOCABULARY: usize = 1 << 15;
 
+/// A soft cap that is low enough to bend the scores of the cases, which a real model's would barely change.
+pub const SOFT_CAP: f32 = 1.5;
+
 pub struct CheckInputs {
     pub rng: StdRng,
     pub round: usize,
@@ -136,7 +139,7 @@ impl CheckInputs {
     }
 
     /// Returns attention heads. On a GPU they have only the sizes with dedicated kernels, and realistic GQA ratios. Two
-    /// rounds in four have a sliding window.
+    /// rounds in four have a sliding window, and three in eight have a soft cap.
     pub fn heads(&mut self) -> Heads {
         let (key, group, size) = match self.model {
             Some(model) => return model.heads,
@@ -146,16 +149,21 @@ impl CheckInputs {
         let size = self.only_heads.map_or(size, |only_heads| only_heads.size);
         let has_window = self.round_bit(1) && self.only_heads.is_none_or(|only_heads| only_heads.window.is_some());
         let window = has_window.then(|| self.size(if self.round_bit(2) { 1..9 } else { 30..130 }));
-        Heads { scale: 0.9 / (size as f32).sqrt(), window, ..Heads::new(key * group, key, size) }
+        let has_cap = self.only_heads.map_or(matches!(self.round % 8, 3 | 5 | 7), |heads| heads.soft_cap.is_some());
+        let soft_cap = has_cap.then_some(SOFT_CAP);
+        Heads { scale: 0.9 / (size as f32).sqrt(), window, soft_cap, ..Heads::new(key * group, key, size) }
     }
 
-    /// Returns [`heads`](Self::heads), and in some rounds on a GPU also the largest head size that has dedicated
-    /// kernels.
+    /// Returns [`heads`](Self::heads), and in some rounds also large ones: on a GPU the largest that have dedicated
+    /// kernels, and on the CPU Gemma 4's.
     pub fn all_heads(&mut self) -> Vec<Heads> {
         let heads = self.heads();
         let mut all = vec![heads];
         if self.tries_all_heads() && !self.reference.device.is_cpu() && self.round % 4 == 3 {
-            all.push(Heads { window: heads.window, ..Heads::new(2, 1, 256) });
+            all.push(Heads { window: heads.window, soft_cap: heads.soft_cap, ..Heads::new(2, 1, 256) });
+        }
+        if self.tries_all_heads() && self.reference.device.is_cpu() && self.round == 3 {
+            all.push(Heads::new(2, 1, 512));
         }
         all
     }

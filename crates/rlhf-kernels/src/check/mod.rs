@@ -8,8 +8,11 @@ mod decoding;
 mod experts;
 mod fallback;
 mod inputs;
+mod mamba;
 mod quantized;
 mod recurrent;
+mod sparse;
+mod streams;
 mod timing;
 
 use std::fmt;
@@ -83,7 +86,7 @@ pub(crate) fn cases_for(kernels: &dyn Kernels) -> impl Iterator<Item = &'static 
 pub enum Sizes {
     /// Small sizes, which cover the kernels for every head size.
     Small,
-    /// Small sizes with only this head size, and with a sliding window only if these heads have one.
+    /// Small sizes with only this head size, and with a sliding window or a soft cap only if these heads have one.
     SmallLike(Heads),
     /// A model's real sizes.
     Model(ModelShape),

@@ -4,11 +4,11 @@ use anyhow::Result;
 
 use super::decoding::{PADDED, batch, unpadded_rows, zeros};
 use super::{CheckInputs, Results};
-use crate::{CacheKind, DeltaHeads, DeltaInput, DeltaParameterGradients, Heads, Kernels, Op, Predecessor, Scan};
+use crate::{CacheKind, DeltaHeads, DeltaInput, DeltaParameterGradients, Filter, Kernels, Op, Predecessor, Scan};
 
 /// Returns a tree with a sequence longer than one chunk, nested forks, and branches of one token. With `from_cache`,
 /// two of its sequences start from the first two states of the table.
-fn scan(inputs: &mut CheckInputs, from_cache: bool) -> Scan {
+pub fn scan(inputs: &mut CheckInputs, from_cache: bool) -> Scan {
     let mut before = Vec::new();
     for (branch, lengths) in [66..70, 1..2, 2..9, 1..3, 1..9, 1..9].into_iter().enumerate() {
         let start = before.len();
@@ -24,32 +24,38 @@ fn scan(inputs: &mut CheckInputs, from_cache: bool) -> Scan {
     Scan::new(before, if from_cache { &wanted } else { &[] })
 }
 
+/// Two rounds in four have a dilation, with which the taps reach past the short branches of [`scan`].
+fn filter(inputs: &mut CheckInputs, channels: usize, taps: usize) -> Result<Filter> {
+    let dilation = [3, 1, 1, 3][inputs.round % 4];
+    Ok(Filter { weight: inputs.floats(&[channels, 1, taps], 1.0)?, dilation })
+}
+
 pub fn convolve(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let scan = scan(inputs, true);
     let channels = inputs.width(1..300);
     let taps = inputs.size(2..6);
-    let weight = inputs.floats(&[channels, 1, taps], 1.0)?;
-    let width = (taps - 1) * channels;
+    let filter = filter(inputs, channels, taps)?;
+    let width = (taps - 1) * filter.dilation * channels;
     let x = inputs.activations(&[scan.tokens(), channels], 2.0)?;
     let states = inputs.floats(&[scan.states(), width], 2.0)?;
-    let packed = kernels.convolve(&x, &weight, &states, &scan)?;
+    let packed = kernels.convolve(&x, &filter, &states, &scan)?;
 
-    let batch = batch(kernels, inputs, Heads::new(1, 1, 8), CacheKind::State([width, 0]), 3)?;
+    let batch = batch(kernels, inputs, CacheKind::State([width, 0]), 3)?;
     let out = zeros(kernels, channels)?;
-    kernels.decode(&Op::Convolve { out: out.clone(), x: x.narrow(0, 0, PADDED)?, weight, layer: 1 }, &batch)?;
-    Ok(vec![packed, states, unpadded_rows(&out)?, batch.cache[1][0].clone()])
+    kernels.decode(&Op::Convolve { out: out.clone(), x: x.narrow(0, 0, PADDED)?, filter, cache: 1 }, &batch)?;
+    Ok(vec![packed, states, unpadded_rows(&out)?, batch.tables[1][0].clone()])
 }
 
 pub fn convolve_backward(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let scan = scan(inputs, false);
     let channels = inputs.width(1..300);
     let taps = inputs.size(2..6);
-    let weight = inputs.floats(&[channels, 1, taps], 1.0)?;
+    let filter = filter(inputs, channels, taps)?;
     let d_weight = inputs.floats(&[channels, 1, taps], 1.0)?;
     let x = inputs.activations(&[scan.tokens(), channels], 2.0)?;
     let d = inputs.activations(&[scan.tokens(), channels], 2.0)?;
     let is_trainable = inputs.round % 4 != 2;
-    let d_x = kernels.convolve_backward(&d, &x, &weight, &scan, is_trainable.then_some(&d_weight))?;
+    let d_x = kernels.convolve_backward(&d, &x, &filter, &scan, is_trainable.then_some(&d_weight))?;
     Ok(vec![d_x, d_weight])
 }
 
@@ -79,10 +85,10 @@ pub fn delta_rule(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {
     let states = inputs.floats(&[scan.states(), input.heads.state_width()], 1.0)?;
     let packed = kernels.delta_rule(&input, &states, &scan)?;
 
-    let batch = batch(kernels, inputs, Heads::new(1, 1, 8), CacheKind::State([1, heads.state_width()]), 3)?;
+    let batch = batch(kernels, inputs, CacheKind::State([1, heads.state_width()]), 3)?;
     let out = zeros(kernels, heads.value_width())?;
-    kernels.decode(&Op::DeltaRule { out: out.clone(), input: step, layer: 1 }, &batch)?;
-    Ok(vec![packed, states, unpadded_rows(&out)?, batch.cache[1][1].clone()])
+    kernels.decode(&Op::DeltaRule { out: out.clone(), input: step, cache: 1 }, &batch)?;
+    Ok(vec![packed, states, unpadded_rows(&out)?, batch.tables[1][1].clone()])
 }
 
 pub fn delta_rule_backward(kernels: &dyn Kernels, inputs: &mut CheckInputs) -> Results {

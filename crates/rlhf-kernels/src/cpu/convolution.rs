@@ -1,15 +1,16 @@
-//! The short causal depthwise convolution of recurrent layers, over a prefix tree. Its state is the last `taps - 1`
-//! inputs of a sequence.
+//! The short causal depthwise convolution of recurrent layers, over a prefix tree. Its state is the last
+//! `(taps - 1) × dilation` inputs of a sequence.
+
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
 
 use super::dispatch::{here, vectorized};
 use super::element::{Element, Precision, convert, with_precision};
-use super::elementwise::scatter;
-use super::memory::{Scratch, from_rows, read, write};
-use crate::recurrent::convolved_sizes;
-use crate::{Gradient, Predecessor, Scan, require};
+use super::memory::{GRAIN, Scratch, SharedPtr, from_rows, read, write};
+use crate::recurrent::ConvolutionSizes;
+use crate::{Filter, Gradient, Predecessor, Scan, require};
 
 /// The number of channels in one task of the weight's gradient.
 const CHANNELS_PER_TASK: usize = 256;
@@ -21,29 +22,50 @@ fn add_products(sums: &mut [f32], a: &[impl Element], b: &[impl Element]) {
     }
 }
 
+/// Transposes `[channels, TAPS]` to `[TAPS, channels]`. With a constant stride the compiler uses vector shuffles.
+#[inline(always)]
+fn transpose_taps<const TAPS: usize>(weight: &[f32], by_tap: &mut [f32]) {
+    let weight = weight.as_chunks::<TAPS>().0;
+    for (tap, row) in (0..TAPS).zip(by_tap.chunks_exact_mut(weight.len())) {
+        for (value, taps) in row.iter_mut().zip(weight) {
+            *value = taps[tap];
+        }
+    }
+}
+
 /// Transposes the weight from `[channels, 1, taps]` to `[taps, channels]`.
-fn weight_by_tap(weight: &Tensor) -> Result<Vec<f32>> {
-    let taps = weight.dim(2)?;
-    let weight = read::<f32>(weight)?;
-    Ok((0..taps).flat_map(|tap| weight[tap..].iter().step_by(taps).copied()).collect())
+fn weight_by_tap<'a>(weight: &Tensor, scratch: &'a mut Scratch) -> Result<&'a [f32]> {
+    let (channels, _, taps) = weight.dims3()?;
+    let weight = &read::<f32>(weight)?[..];
+    let by_tap = scratch.floats(weight.len());
+    vectorized(
+        here!(),
+        #[inline(always)]
+        || match taps {
+            3 => transpose_taps::<3>(weight, by_tap),
+            4 => transpose_taps::<4>(weight, by_tap),
+            _ => {
+                for (tap, row) in by_tap.chunks_exact_mut(channels).enumerate() {
+                    row.iter_mut().zip(weight.chunks_exact(taps)).for_each(|(value, taps)| *value = taps[tap]);
+                }
+            }
+        },
+    );
+    Ok(by_tap)
 }
 
-pub fn forward(x: &Tensor, weight: &Tensor, states: &Tensor, scan: &Scan) -> Result<Tensor> {
-    with_precision!(x.dtype(), |T| forward_typed::<T>(x, weight, states, scan))
+pub fn forward(x: &Tensor, filter: &Filter, states: &Tensor, scan: &Scan) -> Result<Tensor> {
+    with_precision!(x.dtype(), |T| forward_typed::<T>(x, filter, states, scan))
 }
 
-fn forward_typed<T: Precision>(x: &Tensor, weight: &Tensor, table: &Tensor, scan: &Scan) -> Result<Tensor> {
-    let [tokens, channels, taps] = convolved_sizes(x, weight)?;
-    scan.check(tokens, table, (taps - 1) * channels)?;
-    let (last_rows, targets): (Vec<usize>, Vec<u32>) =
-        scan.chunks.iter().filter_map(|run| Some((run.rows.end - 1, run.to? as u32))).unzip();
-    let weight = weight_by_tap(weight)?;
-    let x = read::<T>(x)?;
+fn forward_typed<T: Precision>(x: &Tensor, filter: &Filter, table: &Tensor, scan: &Scan) -> Result<Tensor> {
+    let sizes @ ConvolutionSizes { tokens, channels, dilation, history, .. } = filter.sizes(x)?;
+    scan.check(tokens, table, history * channels)?;
+    let mut weight_scratch = Scratch::take();
+    let weight = weight_by_tap(&filter.weight, &mut weight_scratch)?;
+    let x = &read::<T>(x)?[..];
     let states_guard = read::<f32>(table)?;
-    let x = &x[..];
     let states = &states_guard[..];
-    // This returns the input that is `distance` tokens before the last one in a stored state.
-    let stored_input = |state: usize, distance: usize| &states[((state + 1) * (taps - 1) - 1 - distance) * channels..];
     let output = from_rows::<T>(
         here!(),
         (tokens, channels),
@@ -54,47 +76,77 @@ fn forward_typed<T: Precision>(x: &Tensor, weight: &Tensor, table: &Tensor, scan
             let sums = scratch.floats(channels);
             sums.fill(0.0);
             for (tap, weight) in weight.chunks(channels).enumerate() {
-                match scan.earlier(row, taps - 1 - tap) {
+                match scan.earlier(row, history - tap * dilation) {
                     (Predecessor::Row(row), _) => add_products(sums, weight, &x[row * channels..]),
-                    (Predecessor::State(state), distance) => add_products(sums, weight, stored_input(state, distance)),
+                    (Predecessor::State(state), distance) => {
+                        add_products(sums, weight, &states[stored_input(sizes, state, distance)..]);
+                    }
                     (Predecessor::Nothing, _) => {}
                 }
             }
             convert(sums, out);
         },
     );
-    let new_states = from_rows::<f32>(
-        here!(),
-        (last_rows.len(), (taps - 1) * channels),
-        channels,
-        #[inline(always)]
-        |index, out| match scan.earlier(last_rows[index / (taps - 1)], taps - 2 - index % (taps - 1)) {
-            (Predecessor::Row(row), _) => convert(&x[row * channels..], out),
-            (Predecessor::State(state), distance) => convert(stored_input(state, distance), out),
-            (Predecessor::Nothing, _) => {}
-        },
-    )?;
     drop(states_guard);
-    scatter(table, &targets, &new_states)?;
+    write::<f32>(table, |states| {
+        store_states(x, sizes, states, scan);
+        Ok(())
+    })?;
     output
 }
 
-pub fn backward(d: &Tensor, x: &Tensor, weight: &Tensor, scan: &Scan, d_weight: Gradient) -> Result<Tensor> {
-    with_precision!(x.dtype(), |T| backward_typed::<T>(d, x, weight, scan, d_weight))
+/// Returns where the table has the input that is `distance` tokens before the last one of a state.
+#[inline(always)]
+fn stored_input(sizes: ConvolutionSizes, state: usize, distance: usize) -> usize {
+    ((state + 1) * sizes.history - 1 - distance) * sizes.channels
+}
+
+/// Writes the state after each chunk that has one. The oldest input goes first, so a decode step shifts its state in
+/// place.
+fn store_states<T: Precision>(x: &[T], sizes: ConvolutionSizes, states: &mut [f32], scan: &Scan) {
+    let channels = sizes.channels;
+    let states = SharedPtr(states.as_mut_ptr());
+    let chunks = scan.chunks.par_iter().with_min_len(GRAIN.div_ceil(channels));
+    chunks.for_each(|chunk| {
+        let Some(to) = chunk.to else { return };
+        for distance in (0..sizes.history).rev() {
+            // SAFETY: the state is within the table, and no other chunk writes it or starts from it as a cached state.
+            let out = unsafe { from_raw_parts_mut(states.at(stored_input(sizes, to, distance)), channels) };
+            match scan.earlier(chunk.rows.end - 1, distance) {
+                (Predecessor::Row(row), _) => vectorized(
+                    here!(),
+                    #[inline(always)]
+                    || convert(&x[row * channels..], out),
+                ),
+                (Predecessor::State(state), beyond) => {
+                    // SAFETY: the state is within the table. If any chunk writes it, it is this one, and then this
+                    // input is newer than `out` and not yet overwritten.
+                    let input = unsafe { from_raw_parts(states.at(stored_input(sizes, state, beyond)), channels) };
+                    out.copy_from_slice(input);
+                }
+                (Predecessor::Nothing, _) => out.fill(0.0),
+            }
+        }
+    });
+}
+
+pub fn backward(d: &Tensor, x: &Tensor, filter: &Filter, scan: &Scan, d_weight: Gradient) -> Result<Tensor> {
+    with_precision!(x.dtype(), |T| backward_typed::<T>(d, x, filter, scan, d_weight))
 }
 
 fn backward_typed<T: Precision>(
     d: &Tensor,
     x: &Tensor,
-    weight: &Tensor,
+    filter: &Filter,
     scan: &Scan,
     d_weight: Gradient,
 ) -> Result<Tensor> {
-    let [tokens, channels, taps] = convolved_sizes(x, weight)?;
+    let ConvolutionSizes { tokens, channels, taps, dilation, .. } = filter.sizes(x)?;
     require!(d.dims() == x.dims() && scan.tokens() == tokens && scan.has_no_cached_state());
-    require!(d_weight.is_none_or(|d_weight| d_weight.dims() == weight.dims()));
-    let weight = weight_by_tap(weight)?;
-    let readers = scan.readers(taps);
+    require!(d_weight.is_none_or(|d_weight| d_weight.dims() == filter.weight.dims()));
+    let mut weight_scratch = Scratch::take();
+    let weight = weight_by_tap(&filter.weight, &mut weight_scratch)?;
+    let readers = scan.readers(taps, dilation);
     let d = read::<T>(d)?;
     let x = read::<T>(x)?;
     let d = &d[..];

@@ -68,6 +68,10 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
 }
 
+pub fn softplus(x: f32) -> f32 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
+}
+
 /// The gates of one token and one value head.
 #[derive(Clone, Copy)]
 pub struct Gates {
@@ -138,7 +142,7 @@ impl DeltaOperands<'_> {
         let gates = |index: usize| {
             let interval = intervals[index] + biases[index % heads.value];
             let rate = log_rates[index % heads.value].exp();
-            let log_decay = -rate * (interval.max(0.0) + (-interval.abs()).exp().ln_1p());
+            let log_decay = -rate * softplus(interval);
             Gates {
                 decay: log_decay.exp(),
                 log_decay,

@@ -157,11 +157,13 @@ pub fn rotation(rope: &Rope, positions: &[u32]) -> Result<Rotation> {
     let frequencies = read::<f32>(&rope.frequencies)?;
     let mut cos = Vec::with_capacity(positions.len() * frequencies.len());
     let mut sin = Vec::with_capacity(positions.len() * frequencies.len());
-    for &position in positions {
+    for position in positions {
+        let position = position.saturating_sub(rope.delay as u32);
+        let factor = rope.factor * rope.temperature.at(position);
         for frequency in frequencies.iter() {
             let (sine, cosine) = (position as f32 * frequency).sin_cos();
-            sin.push(sine * rope.factor);
-            cos.push(cosine * rope.factor);
+            sin.push(sine * factor);
+            cos.push(cosine * factor);
         }
     }
     let shape = (positions.len(), frequencies.len());

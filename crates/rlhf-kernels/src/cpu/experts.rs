@@ -68,6 +68,10 @@ pub fn route(logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Resu
         Some(bias) => bias.to_vec1::<f32>()?,
         None => vec![0.0; count],
     };
+    let scales = match &routing.expert_scales {
+        Some(scales) => scales.to_vec1::<f32>()?,
+        None => vec![1.0; count],
+    };
     let logits = read::<f32>(logits)?;
     let mut pairs = Vec::from_iter(given.into_iter().map(|expert| (expert, 0.0)));
     let logits = &logits[..];
@@ -93,7 +97,7 @@ pub fn route(logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Resu
             }
             let divisor = divisor(routing, pairs.iter().map(|pair| scores[pair.0 as usize]));
             for (expert, weight) in pairs {
-                *weight = scores[*expert as usize] / divisor * routing.scale;
+                *weight = scores[*expert as usize] / divisor * routing.scale * scales[*expert as usize];
             }
         },
     );

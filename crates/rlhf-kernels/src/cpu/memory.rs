@@ -136,6 +136,13 @@ impl<T: Precision> UninitTensor<T> {
         Self { values: Vec::with_capacity(shape.elem_count()), shape }
     }
 
+    /// Starts with zeros, for a kernel that writes only some of the elements.
+    pub fn zeroed(shape: impl Into<Shape>) -> Self {
+        let mut tensor = Self::new(shape);
+        tensor.spare().par_chunks_mut(GRAIN).for_each(|chunk| chunk.fill(MaybeUninit::new(T::round(0.0))));
+        tensor
+    }
+
     fn spare(&mut self) -> &mut [MaybeUninit<T>] {
         &mut self.values.spare_capacity_mut()[..self.shape.elem_count()]
     }

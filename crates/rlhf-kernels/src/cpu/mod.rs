@@ -18,12 +18,14 @@ mod gemm;
 pub mod int4;
 pub mod int8;
 mod logits;
+mod mamba;
 mod memory;
 mod norm;
 mod optimizer;
 mod products;
 mod simd;
 mod sinks;
+mod streams;
 mod tasks;
 mod tile;
 mod transpose;
@@ -34,14 +36,17 @@ pub use dispatch::instruction_set;
 #[cfg(test)]
 pub(crate) use dispatch::{Emulated, emulate};
 
+use attention::selected::SelectedKeys;
 use bfloat::Bf16Backend;
 use products::GemmBackend;
 
 use crate::decode::composed;
+use crate::sparse::split;
 use crate::{
-    Activation, AdamStep, AttentionOutput, DecodeBatch, DeltaGradients, DeltaInput, DeltaParameterGradients,
-    Divergence, Gradient, Heads, Indices, Kernels, NormGradients, NormWeights, Op, PageTables, Qkv, Rope, Rotation,
-    Routes, Routing, SampleRequest, SampledToken, Scan, Segments, Stack, TokenGradient, TokenMask, TokenStats, Weight,
+    Activation, AdamStep, AttentionOutput, BlockSelection, DecodeBatch, DeltaGradients, DeltaInput,
+    DeltaParameterGradients, Divergence, Filter, Gradient, Heads, IndexerInput, Indices, Kernels, MambaGradients,
+    MambaInput, MambaParameterGradients, NormGradients, NormWeights, Op, PageTables, Qkv, Rope, Rotation, Routes,
+    Routing, SampleRequest, SampledToken, Scan, Segments, Stack, TokenGradient, TokenMask, TokenStats, Weight,
 };
 
 /// The CPU kernels in float32.
@@ -105,7 +110,8 @@ impl<K: OnCpu> Kernels for K {
     }
 
     fn uses_reference(&self, operation: &str) -> bool {
-        ["embed", "cache_qkv", "concatenate", "dispatch", "recording", "top_tokens"].contains(&operation)
+        ["embed", "embed_ngrams", "cache_qkv", "concatenate", "dispatch", "recording", "top_tokens"]
+            .contains(&operation)
     }
 
     fn decode(&self, op: &Op, batch: &DecodeBatch) -> Result<()> {
@@ -208,6 +214,56 @@ impl<K: OnCpu> Kernels for K {
         self.backend().attend_paged(input, heads, pages)
     }
 
+    fn select_blocks(&self, input: &IndexerInput, segments: &Segments) -> Result<BlockSelection> {
+        input.heads(segments.tokens())?;
+        attention::indexer::select(input, &segments.sparse_layout(input.sparsity).page_tables())
+    }
+
+    fn select_blocks_paged(&self, input: &IndexerInput, pages: &PageTables) -> Result<BlockSelection> {
+        attention::indexer::select(input, pages)
+    }
+
+    fn attend_sparse(
+        &self,
+        input: &Qkv,
+        heads: Heads,
+        selection: &BlockSelection,
+        segments: &Segments,
+    ) -> Result<AttentionOutput> {
+        split::attend(self, input, heads, selection, segments, |layout| {
+            let pages = layout.page_tables();
+            self.backend().attend_selected(input, heads, SelectedKeys::new(input, heads, selection, &pages)?)
+        })
+    }
+
+    fn attend_sparse_backward(
+        &self,
+        d: &Tensor,
+        input: &Qkv,
+        output: &AttentionOutput,
+        heads: Heads,
+        selection: &BlockSelection,
+        segments: &Segments,
+    ) -> Result<Qkv> {
+        split::attend_backward(self, d, input, output, heads, selection, segments, |layout| {
+            let pages = layout.page_tables();
+            let keys = SelectedKeys::new(input, heads, selection, &pages)?;
+            self.backend().attend_selected_backward(d, input, output, heads, keys, segments)
+        })
+    }
+
+    fn attend_sparse_paged(
+        &self,
+        input: &Qkv,
+        heads: Heads,
+        selection: &BlockSelection,
+        pages: &PageTables,
+    ) -> Result<AttentionOutput> {
+        split::attend_paged(self, input, heads, selection, pages, || {
+            self.backend().attend_selected(input, heads, SelectedKeys::new(input, heads, selection, pages)?)
+        })
+    }
+
     fn sink(&self, attended: AttentionOutput, sinks: &Tensor) -> Result<AttentionOutput> {
         sinks::forward(attended, sinks)
     }
@@ -240,19 +296,19 @@ impl<K: OnCpu> Kernels for K {
         experts::combine_backward(d, x, places, weights)
     }
 
-    fn convolve(&self, x: &Tensor, weight: &Tensor, states: &Tensor, scan: &Scan) -> Result<Tensor> {
-        convolution::forward(x, weight, states, scan)
+    fn convolve(&self, x: &Tensor, filter: &Filter, states: &Tensor, scan: &Scan) -> Result<Tensor> {
+        convolution::forward(x, filter, states, scan)
     }
 
     fn convolve_backward(
         &self,
         d: &Tensor,
         x: &Tensor,
-        weight: &Tensor,
+        filter: &Filter,
         scan: &Scan,
         d_weight: Gradient,
     ) -> Result<Tensor> {
-        convolution::backward(d, x, weight, scan, d_weight)
+        convolution::backward(d, x, filter, scan, d_weight)
     }
 
     fn delta_rule(&self, input: &DeltaInput, states: &Tensor, scan: &Scan) -> Result<Tensor> {
@@ -269,6 +325,32 @@ impl<K: OnCpu> Kernels for K {
         let [qkv, interval, strength] =
             delta_backward::backward(d, input, scan, [gradients.log_rate, gradients.interval_bias])?;
         Ok(DeltaGradients { qkv, interval, strength })
+    }
+
+    fn selective_scan(&self, input: &MambaInput, states: &Tensor, scan: &Scan) -> Result<Tensor> {
+        mamba::forward(input, states, scan)
+    }
+
+    fn selective_scan_backward(
+        &self,
+        d: &Tensor,
+        input: &MambaInput,
+        scan: &Scan,
+        gradients: MambaParameterGradients,
+    ) -> Result<MambaGradients> {
+        mamba::backward(d, input, scan, gradients)
+    }
+
+    fn gated_mean(&self, gate: &Tensor, x: &Tensor, streams: usize) -> Result<Tensor> {
+        streams::gated_mean(gate, x, streams)
+    }
+
+    fn broadcast_streams(&self, x: &Tensor, weights: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
+        streams::broadcast(x, weights, residual)
+    }
+
+    fn dot_streams(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
+        streams::dot(x, y)
     }
 
     fn mask_logits(&self, logits: &Tensor, masks: &[Option<&TokenMask>]) -> Result<()> {

@@ -40,8 +40,7 @@ fn forward_typed<T: Precision>(input: &Tensor, norm: &NormWeights) -> Result<Ten
     let x = &x[..];
     let weight = &weight[..];
     let bias = bias.as_deref();
-    let width = weight.len();
-    require!(x.len().is_multiple_of(width));
+    let width = norm.width(input)?;
     from_rows(
         here!(),
         input.shape(),
@@ -50,9 +49,10 @@ fn forward_typed<T: Precision>(input: &Tensor, norm: &NormWeights) -> Result<Ten
         |row, out| {
             let x = &x[row * width..][..width];
             let (mean, rstd) = mean_and_rstd(x, norm.kind, norm.epsilon);
-            let terms = out.iter_mut().zip(x).zip(weight);
+            let first = row % norm.groups * width;
+            let terms = out.iter_mut().zip(x).zip(&weight[first..]);
             if let Some(bias) = bias {
-                for (((out, x), weight), bias) in terms.zip(bias) {
+                for (((out, x), weight), bias) in terms.zip(&bias[first..]) {
                     *out = T::round((x.widen() - mean) * rstd * weight + bias);
                 }
             } else {
@@ -84,20 +84,20 @@ fn backward_typed<T: Precision>(
     gradients: [Gradient; 2],
 ) -> Result<()> {
     require!(d.dims() == x.dims() && d_residual.is_none_or(|d_residual| d_residual.dims() == x.dims()));
+    let width = norm.width(x)?;
     let x = read::<T>(x)?;
     let weight = gains(norm)?;
     let d_residual = d_residual.map(read::<T>).transpose()?;
     let x = &x[..];
     let weight = &weight[..];
     let d_residual = d_residual.as_deref();
-    let width = weight.len();
-    let chunk = (4 * GRAIN).next_multiple_of(width);
+    let chunk = (4 * GRAIN).next_multiple_of(weight.len());
 
     // Each chunk of rows returns partial gradients for the weight and the bias. They are added in order, so the result
     // is deterministic.
     let task = |(index, d): (usize, &mut [T])| {
-        let mut d_weight = vec![0.0; width];
-        let mut d_bias = vec![0.0; width];
+        let mut d_weight = vec![0.0; weight.len()];
+        let mut d_bias = vec![0.0; weight.len()];
         let mut scratch = Scratch::take();
         let d_normalized = scratch.floats(width);
         vectorized(
@@ -107,9 +107,13 @@ fn backward_typed<T: Precision>(
                 for (d, start) in d.chunks_exact_mut(width).zip((index * chunk..).step_by(width)) {
                     let x = &x[start..][..width];
                     let (centre, rstd) = mean_and_rstd(x, norm.kind, norm.epsilon);
-                    add_to(&mut d_bias, d);
-                    for (((d, x), weight), (d_weight, d_normalized)) in
-                        d.iter().zip(x).zip(weight).zip(d_weight.iter_mut().zip(d_normalized.iter_mut()))
+                    let first = start % weight.len();
+                    add_to(&mut d_bias[first..first + width], d);
+                    for (((d, x), weight), (d_weight, d_normalized)) in d
+                        .iter()
+                        .zip(x)
+                        .zip(&weight[first..])
+                        .zip(d_weight[first..].iter_mut().zip(d_normalized.iter_mut()))
                     {
                         *d_weight += d.widen() * (x.widen() - centre) * rstd;
                         *d_normalized = d.widen() * weight;

@@ -3,6 +3,7 @@
 use candle_core::{DType, Result, Tensor};
 use rayon::prelude::*;
 
+use super::attention::selected::SelectedKeys;
 use super::bfloat::{self, Bf16Backend};
 use super::element::Precision;
 use super::elementwise::{add, cast, zeros};
@@ -122,11 +123,34 @@ impl GemmBackend {
         if let Self::Paired(backend) = self {
             return bfloat::attention_backward::backward(backend, d, input, attended, heads, segments);
         }
-        let d = cast(d, DType::F32)?;
-        let input = qkv_in_type(input, DType::F32)?;
-        let attended =
-            AttentionOutput { output: cast(&attended.output, DType::F32)?, log_sum_exp: attended.log_sum_exp.clone() };
-        qkv_in_type(&attention::backward::backward(&d, &input, &attended, heads, segments)?, self.precision())
+        qkv_in_type(&backward_in_float32(d, input, attended, heads, None, segments)?, self.precision())
+    }
+
+    /// Computes the outputs of the queries that have selected keys, and leaves zeros for the others.
+    pub fn attend_selected(self, input: &Qkv, heads: Heads, keys: SelectedKeys) -> Result<AttentionOutput> {
+        if let Self::Paired(backend) = self {
+            return bfloat::attention::sparse(backend, input, heads, keys);
+        }
+        let input = Qkv { query: cast(&input.query, DType::F32)?, ..input.clone() };
+        let AttentionOutput { output, log_sum_exp } = attention::forward::sparse(&input, heads, keys)?;
+        Ok(AttentionOutput { output: cast(&output, self.precision())?, log_sum_exp })
+    }
+
+    /// Returns the gradients from the queries that have selected keys. Those of the keys and values are float32.
+    ///
+    /// Every backend uses the float32 tile, since a key's gradient from one token has only a GQA group of terms, which
+    /// would leave most of a bfloat16 block empty.
+    pub fn attend_selected_backward(
+        self,
+        d: &Tensor,
+        input: &Qkv,
+        attended: &AttentionOutput,
+        heads: Heads,
+        keys: SelectedKeys,
+        segments: &Segments,
+    ) -> Result<Qkv> {
+        let gradients = backward_in_float32(d, input, attended, heads, Some(keys), segments)?;
+        Ok(Qkv { query: cast(&gradients.query, self.precision())?, ..gradients })
     }
 
     pub fn attend_paged(self, input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput> {
@@ -137,6 +161,21 @@ impl GemmBackend {
         let AttentionOutput { output, log_sum_exp } = attention::decode::attend(&input, heads, pages)?;
         Ok(AttentionOutput { output: cast(&output, self.precision())?, log_sum_exp })
     }
+}
+
+fn backward_in_float32(
+    d: &Tensor,
+    input: &Qkv,
+    attended: &AttentionOutput,
+    heads: Heads,
+    selected: Option<SelectedKeys>,
+    segments: &Segments,
+) -> Result<Qkv> {
+    let d = cast(d, DType::F32)?;
+    let input = qkv_in_type(input, DType::F32)?;
+    let attended =
+        AttentionOutput { output: cast(&attended.output, DType::F32)?, log_sum_exp: attended.log_sum_exp.clone() };
+    attention::backward::backward(&d, &input, &attended, heads, selected, segments)
 }
 
 /// Allocates the result of a product, and has `multiply` fill it.

@@ -27,6 +27,19 @@ pub fn exp(x: f32) -> f32 {
     if x < FLOOR { 0.0 } else { series * two_to_n }
 }
 
+/// Computes tanh to a few units in the last place.
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    // Near 0 the formula with the exponential loses digits to cancellation, so the Taylor series takes over.
+    let square = x * x;
+    let mut series = 62.0f32 / 2835.0;
+    for term in [-17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0] {
+        series = series.mul_add(square, term);
+    }
+    let decay = exp(-2.0 * x.abs());
+    if x.abs() < 0.3 { x * series } else { ((1.0 - decay) / (1.0 + decay)).copysign(x) }
+}
+
 /// Returns the sum of `term(a[i], b[i])`. The slices must have the same length.
 #[inline(always)]
 pub fn sum_pairs<A: Element, B: Element>(a: &[A], b: &[B], term: impl Fn(f32, f32) -> f32) -> f32 {

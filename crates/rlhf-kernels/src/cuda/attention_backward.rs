@@ -7,7 +7,46 @@ use super::launch::{Grid, launch, pointer};
 use super::{Cuda, rows};
 use crate::layout::cached;
 use crate::layout::tiles::{TILE, Tiles};
-use crate::{AttentionOutput, Heads, Kernels, Qkv, Segments, require};
+use crate::{AttentionOutput, Heads, Indices, Kernels, Qkv, Segments, require};
+
+/// What the backward kernels read of the forward pass. It must outlive their launches.
+pub struct SavedInputs {
+    /// The kernels' `BackwardInputs` struct.
+    pub argument: [u64; 8],
+    _log_sum_exp: Tensor,
+    _delta: Tensor,
+}
+
+impl SavedInputs {
+    /// Checks the tensors' types and alignment.
+    pub fn new(
+        cuda: &Cuda,
+        d: &Tensor,
+        input: &Qkv,
+        attended: &AttentionOutput,
+        reach: Option<&Indices>,
+    ) -> Result<Self> {
+        // The kernels take `[query heads, tokens]`, which is the layout that flash-attn writes.
+        let log_sum_exp = attended.log_sum_exp.t()?.contiguous()?;
+        let delta = cuda.empty(log_sum_exp.shape(), DType::F32)?;
+        let bf16_address = |x: &Tensor| pointer(x, DType::BF16).map(|pointer| pointer.0);
+        let argument = [
+            bf16_address(&input.query)?,
+            bf16_address(&input.key)?,
+            bf16_address(&input.value)?,
+            bf16_address(&attended.output)?,
+            bf16_address(d)?,
+            pointer(&log_sum_exp, DType::F32)?.0,
+            pointer(&delta, DType::F32)?.0,
+            match reach {
+                Some(reach) => cuda.indices(reach)?.0,
+                None => 0,
+            },
+        ];
+        require!(argument[..5].iter().all(|address| address % 16 == 0));
+        Ok(Self { argument, _log_sum_exp: log_sum_exp, _delta: delta })
+    }
+}
 
 pub fn backward(
     cuda: &Cuda,
@@ -26,22 +65,8 @@ pub fn backward(
     let jobs = work.job_tiles.len();
     let tile_width = TILE * heads.key_width();
 
-    // The kernels take `[query heads, tokens]`, which is the layout that flash-attn writes.
-    let log_sum_exp = attended.log_sum_exp.t()?.contiguous()?;
-    let delta = cuda.empty(log_sum_exp.shape(), DType::F32)?;
-    let bf16_address = |x: &Tensor| pointer(x, DType::BF16).map(|pointer| pointer.0);
-    // These are the fields of the kernels' `BackwardInputs` struct.
-    let saved = [
-        bf16_address(&input.query)?,
-        bf16_address(&input.key)?,
-        bf16_address(&input.value)?,
-        bf16_address(&attended.output)?,
-        bf16_address(d)?,
-        pointer(&log_sum_exp, DType::F32)?.0,
-        pointer(&delta, DType::F32)?.0,
-        cuda.indices(&work.reach)?.0,
-    ];
-    require!(saved[..5].iter().all(|address| address % 16 == 0));
+    let saved_inputs = SavedInputs::new(cuda, d, input, attended, Some(&work.reach))?;
+    let saved = saved_inputs.argument;
     let shape = shape_argument(tokens, heads);
     let earliest = cuda.indices(&work.earliest)?;
     let (query_kernel, key_kernel) = match heads.size {

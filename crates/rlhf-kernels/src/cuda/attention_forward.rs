@@ -13,8 +13,15 @@ use crate::{AttentionOutput, Heads, Qkv, Segments, require};
 pub const TILE_THREADS: usize = 128;
 
 /// Encodes the kernels' `Shape` struct.
-pub fn shape_argument(tokens: usize, heads: Heads) -> [u64; 2] {
-    bytemuck::cast([tokens as u32, heads.query as u32, heads.key as u32, heads.scale.to_bits()])
+pub fn shape_argument(tokens: usize, heads: Heads) -> [u64; 3] {
+    let [scale, cap, inverse_cap] = scaling(heads);
+    bytemuck::cast([tokens as u32, heads.query as u32, heads.key as u32, scale, cap, inverse_cap])
+}
+
+/// Encodes the kernels' `Scaling` struct.
+pub fn scaling(heads: Heads) -> [u32; 3] {
+    let cap = heads.unscaled_soft_cap();
+    [heads.scale, cap.unwrap_or(0.0), cap.map_or(0.0, f32::recip)].map(f32::to_bits)
 }
 
 /// Returns the sliding window. The kernels take "no window" as a window that is longer than any sequence.
@@ -27,10 +34,10 @@ pub fn attend(cuda: &Cuda, input: &Qkv, heads: Heads, segments: &Segments) -> Re
     require!(tokens == input.key.dim(0)?);
     let output = cuda.empty(input.query.shape(), DType::BF16)?;
     let log_sum_exp = cuda.empty((heads.query, tokens), DType::F32)?;
-    let forward = match (heads.size, heads.window) {
+    let forward = match (heads.size, heads.window, heads.soft_cap) {
         // These are the only kernels of flash-attn that `scripts/trimmed-nvcc` keeps.
         #[cfg(feature = "flash-attn")]
-        (64 | 128, None) => super::flash::forward,
+        (64 | 128, None, None) => super::flash::forward,
         _ => forward,
     };
     for layout in cached(&segments.varlen_launches, || Ok(VarlenLaunch::launches(segments)))? {

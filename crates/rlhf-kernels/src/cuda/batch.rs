@@ -13,24 +13,28 @@ use super::logits::{DRAW_WORDS, draw_words};
 use crate::decode::Download;
 use crate::layout::cached;
 use crate::workspace::split_floats;
-use crate::{CacheKind, DecodeBatch, DecodeOutput, DecodeRow, InputToken, SampleRequest, SampledToken, require};
+use crate::{
+    CacheKind, DecodeBatch, DecodeOutput, DecodeRow, InputToken, MAX_NGRAM, SampleRequest, SampledToken, require,
+};
 
 /// This and `PADDING` must match the constants in `decode.cuh`.
 const SAMPLED_FLAG: u32 = 1 << 31;
 const PADDING: u32 = u32::MAX;
-/// Each layer has two 64-bit addresses: those of its keys and its values.
-const LAYER_WORDS: usize = 4;
-/// Besides its sampling parameters, a row has its token, its position, the starts of its two page tables, and its state
-/// slot.
-const ROW_WORDS: usize = 5;
+/// Each cache has two 64-bit addresses: those of its keys and its values.
+const CACHE_WORDS: usize = 4;
+/// Besides its sampling parameters, a row has its token, its position, the starts of its two page tables, its state
+/// slot, and its previous tokens.
+const ROW_WORDS: usize = 5 + (MAX_NGRAM - 1);
 
 /// The device memory of a decode batch. Its addresses never change, so a CUDA graph can read it.
 pub struct DeviceBatch {
-    /// The encoded batch. It holds each layer's cache addresses, every row's sampling parameters, one array for each of
+    /// The encoded batch. It holds each cache's addresses, every row's sampling parameters, one array for each of
     /// the rows' other fields, and then the page tables.
     pub words: Tensor,
     /// The workspace for attention's partial results, one for each split of a context.
     pub splits: Tensor,
+    /// The indexer's workspaces. None is freed before the batch, since a CUDA graph may hold its address.
+    block_scores: Mutex<Vec<Tensor>>,
     /// The staging buffers, with the newest last. A buffer can be reused once its step's tokens have been read.
     staging: Mutex<Vec<Arc<StagingBuffer>>>,
 }
@@ -39,6 +43,8 @@ pub struct DeviceBatch {
 pub struct BatchPointers {
     pub draws: Pointer,
     pub positions: Pointer,
+    /// `[rows, MAX_NGRAM - 1]`
+    pub previous: Pointer,
     /// The fields of the `Batch` struct in `decode.cuh`.
     pub batch: [u64; 5],
 }
@@ -48,48 +54,67 @@ impl DeviceBatch {
     pub fn of<'a>(cuda: &Cuda, batch: &'a DecodeBatch) -> Result<&'a Self> {
         let uploaded = cached(&batch.uploaded, || {
             let words =
-                batch.layers.len() * LAYER_WORDS + batch.max_rows * (DRAW_WORDS + ROW_WORDS + 2 * batch.max_pages);
-            let splits = cuda.empty(split_floats(batch.heads, batch.max_rows), DType::F32)?;
-            Ok(Box::new(Self { words: cuda.empty(words, DType::U32)?, splits, staging: Mutex::default() }))
+                batch.kinds.len() * CACHE_WORDS + batch.max_rows * (DRAW_WORDS + ROW_WORDS + 2 * batch.max_pages);
+            let paged = batch.kinds.iter().filter_map(|kind| kind.heads());
+            let floats = paged.map(|heads| split_floats(heads, batch.max_rows)).max().unwrap_or(1);
+            let splits = cuda.empty(floats, DType::F32)?;
+            Ok(Box::new(Self {
+                words: cuda.empty(words, DType::U32)?,
+                splits,
+                block_scores: Mutex::default(),
+                staging: Mutex::default(),
+            }))
         })?;
         uploaded.downcast_ref().ok_or_else(|| candle_core::Error::msg("the batch belongs to another device"))
     }
 
-    /// Returns the pointers that the kernels of `layer` need.
-    pub fn pointers(&self, batch: &DecodeBatch, layer: usize) -> Result<BatchPointers> {
-        require!(layer < batch.layers.len());
+    /// Returns a workspace for the indexer's scores. It is allocated on first use, which comes before a step is captured.
+    pub fn block_scores(&self, cuda: &Cuda, floats: usize) -> Result<Tensor> {
+        let mut workspaces = self.block_scores.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(workspace) = workspaces.iter().find(|workspace| workspace.elem_count() >= floats) {
+            return Ok(workspace.clone());
+        }
+        let workspace = cuda.empty(floats, DType::F32)?;
+        workspaces.push(workspace.clone());
+        Ok(workspace)
+    }
+
+    /// Returns the pointers that the kernels of one cache need.
+    pub fn pointers(&self, batch: &DecodeBatch, cache: usize) -> Result<BatchPointers> {
+        require!(cache < batch.kinds.len());
         let start = address(&self.words)?;
-        let draws = start + (4 * batch.layers.len() * LAYER_WORDS) as u64;
+        let draws = start + (4 * batch.kinds.len() * CACHE_WORDS) as u64;
         // Each of the rows' fields is an array of words, in the order in which `encode` writes them.
         let field = |index: usize| draws + (4 * batch.max_rows * (DRAW_WORDS + index)) as u64;
         let tokens = field(0);
         let positions = field(1);
-        let starts = match batch.layers[layer] {
-            CacheKind::Pages | CacheKind::Latent => field(2),
-            CacheKind::Window(_) => field(3),
+        let starts = match batch.kinds[cache] {
             CacheKind::State(_) => field(4),
+            kind if kind.window().is_some() => field(3),
+            _ => field(2),
         };
         let pages = field(ROW_WORDS);
-        let cache = start + (4 * layer * LAYER_WORDS) as u64;
+        let tables = start + (4 * cache * CACHE_WORDS) as u64;
         Ok(BatchPointers {
             draws: Pointer(draws),
             positions: Pointer(positions),
-            batch: [tokens, positions, starts, pages, cache],
+            previous: Pointer(field(5)),
+            batch: [tokens, positions, starts, pages, tables],
         })
     }
 
     /// Returns the kernels' `Batch` struct for an attention layer. Fails if the layer is recurrent.
-    pub fn pages(&self, batch: &DecodeBatch, layer: usize) -> Result<[u64; 5]> {
-        require!(!matches!(batch.layers.get(layer), Some(CacheKind::State(_))));
-        Ok(self.pointers(batch, layer)?.batch)
+    pub fn pages(&self, batch: &DecodeBatch, cache: usize) -> Result<[u64; 5]> {
+        require!(!matches!(batch.kinds.get(cache), Some(CacheKind::State(_))));
+        Ok(self.pointers(batch, cache)?.batch)
     }
 }
 
 /// Encodes a step's batch in the layout of [`DeviceBatch::words`]. Rows beyond the batch are padding.
 fn encode(batch: &DecodeBatch) -> Result<Vec<u32>> {
-    let addresses: Vec<u64> = batch.cache.iter().flatten().map(address).collect::<Result<_>>()?;
+    let addresses: Vec<u64> = batch.tables.iter().flatten().map(address).collect::<Result<_>>()?;
     let mut words: Vec<u32> = addresses.into_iter().flat_map(bytemuck::cast::<u64, [u32; 2]>).collect();
-    words.resize(batch.layers.len() * LAYER_WORDS, 0);
+    words.resize(batch.kinds.len() * CACHE_WORDS, 0);
     let rows = || batch.rows.iter().map(Some).chain(std::iter::repeat(None)).take(batch.max_rows);
     let sampling_words = |(index, row): (usize, Option<&DecodeRow>)| match row {
         Some(row) => draw_words(SampleRequest { row: index, uniform: row.uniform, sampling: row.sampling }),
@@ -109,6 +134,7 @@ fn encode(batch: &DecodeBatch) -> Result<Vec<u32>> {
     words.extend(rows().map(|row| row.map_or(PADDING, |row| append_pages(&row.pages))));
     words.extend(rows().map(|row| row.map_or(PADDING, |row| append_pages(&row.window_pages))));
     words.extend(rows().map(|row| row.map_or(PADDING, |row| row.state)));
+    words.extend(rows().flat_map(|row| row.map(|row| row.previous).unwrap_or_default()));
     words.extend(pages);
     Ok(words)
 }

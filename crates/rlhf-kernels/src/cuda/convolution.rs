@@ -5,25 +5,26 @@ use candle_core::{DType, Result, Tensor};
 use super::Cuda;
 use super::launch::{Argument, Grid, launch, pointer};
 use super::scan::ScanLists;
-use crate::recurrent::convolved_sizes;
-use crate::{Gradient, Kernels, Scan, require};
+use crate::recurrent::ConvolutionSizes;
+use crate::{Filter, Gradient, Kernels, Scan, require};
 
 /// The number of rows that one thread sums for the weight's gradient.
 const ROWS_PER_THREAD: usize = 32;
 
 /// Encodes the kernels' `Convolution` struct.
-pub fn kernel_argument(x: &Tensor, weight: &Tensor) -> Result<[u64; 4]> {
-    let [_, channels, taps] = convolved_sizes(x, weight)?;
+pub fn kernel_argument(x: &Tensor, filter: &Filter) -> Result<[u64; 5]> {
+    let ConvolutionSizes { channels, taps, dilation, history, .. } = filter.sizes(x)?;
     let [data, is_bf16, ..] = x.encode()?;
-    Ok([data, is_bf16, pointer(weight, DType::F32)?.0, bytemuck::cast([channels as u32, taps as u32])])
+    let sizes: [u64; 2] = bytemuck::cast([channels, taps, dilation, history].map(|size| size as u32));
+    Ok([data, is_bf16, pointer(&filter.weight, DType::F32)?.0, sizes[0], sizes[1]])
 }
 
-pub fn forward(cuda: &Cuda, x: &Tensor, weight: &Tensor, states: &Tensor, scan: &Scan) -> Result<Tensor> {
-    let [tokens, channels, taps] = convolved_sizes(x, weight)?;
+pub fn forward(cuda: &Cuda, x: &Tensor, filter: &Filter, states: &Tensor, scan: &Scan) -> Result<Tensor> {
+    let ConvolutionSizes { tokens, channels, history, .. } = filter.sizes(x)?;
     let lists = ScanLists::of(scan)?;
-    scan.check(tokens, states, (taps - 1) * channels)?;
+    scan.check(tokens, states, history * channels)?;
     let out = cuda.empty(x.shape(), x.dtype())?;
-    let convolution = kernel_argument(x, weight)?;
+    let convolution = kernel_argument(x, filter)?;
     let before = cuda.indices(&lists.before)?;
     let after = cuda.indices(&lists.after)?;
     // SAFETY: the scan covers these rows, and the table has a row for each of its states.
@@ -37,13 +38,13 @@ pub fn backward(
     cuda: &Cuda,
     d: &Tensor,
     x: &Tensor,
-    weight: &Tensor,
+    filter: &Filter,
     scan: &Scan,
     d_weight: Gradient,
 ) -> Result<Tensor> {
-    let [tokens, channels, taps] = convolved_sizes(x, weight)?;
+    let ConvolutionSizes { tokens, channels, taps, dilation, .. } = filter.sizes(x)?;
     let lists = ScanLists::of(scan)?;
-    let convolution = kernel_argument(x, weight)?;
+    let convolution = kernel_argument(x, filter)?;
     require!(d.dims() == x.dims() && scan.tokens() == tokens && scan.has_no_cached_state());
     if let Some(d_weight) = d_weight {
         let strips = tokens.div_ceil(ROWS_PER_THREAD);
@@ -68,11 +69,11 @@ pub fn backward(
         cuda.add_rows(&d_weight.flatten_all()?, &partials)?;
     }
     let d_x = cuda.empty(x.shape(), x.dtype())?;
-    let readers = lists.readers(scan, taps)?;
+    let readers = lists.readers(scan, taps, dilation);
     let starts = cuda.indices(&readers.starts)?;
-    let readers = cuda.indices(&readers.rows_and_taps)?;
+    let rows_and_taps = cuda.indices(&readers.rows_and_taps)?;
     let grid = Grid::chunks(tokens, channels);
     // SAFETY: each reader is a row of the scan and a tap of this weight.
-    unsafe { launch!(cuda, "convolve_backward", grid, &d_x, d, convolution, starts, readers, tokens) }?;
+    unsafe { launch!(cuda, "convolve_backward", grid, &d_x, d, convolution, starts, rows_and_taps, tokens) }?;
     Ok(d_x)
 }

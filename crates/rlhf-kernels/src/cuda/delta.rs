@@ -21,6 +21,11 @@ pub fn line_grid(blocks: usize, lines: usize) -> Grid {
     Grid { blocks: [blocks, lines.div_ceil(THREADS / LINE)], threads: THREADS }
 }
 
+/// Picks the instance of a kernel that is compiled for the type of the activations.
+pub fn kernel_for_precision(cuda: &Cuda, bfloat16: &'static str, float32: &'static str) -> &'static str {
+    if cuda.precision() == DType::BF16 { bfloat16 } else { float32 }
+}
+
 /// Encodes the kernels' `DeltaInput` and `DeltaHeads` structs.
 pub fn kernel_arguments(input: &DeltaInput) -> Result<([u64; 8], [u64; 2])> {
     let DeltaHeads { key, value, key_size, value_size } = input.heads;
@@ -58,14 +63,10 @@ impl<'a> PreparedChunks<'a> {
         let prepared =
             [address(&buffers[0])?, address(&buffers[1])?, address(&buffers[2])?, cuda.indices(&lists.runs)?.0];
         let chunks = Self { cuda, input, lists, prepared, heads, _buffers: buffers };
-        let kernel = chunks.kernel_for_precision("delta_prepare_bf16", "delta_prepare_f32");
+        let kernel = kernel_for_precision(cuda, "delta_prepare_bf16", "delta_prepare_f32");
         // SAFETY: the scan covers these rows, and the buffers have space for each of them.
         unsafe { launch!(cuda, kernel, chunks.grid(scan.chunks.len(), 1), prepared, operands, heads) }?;
         Ok(chunks)
-    }
-
-    fn kernel_for_precision(&self, bfloat16: &'static str, float32: &'static str) -> &'static str {
-        if self.cuda.precision() == DType::BF16 { bfloat16 } else { float32 }
     }
 
     /// Returns a grid with one block for each value head of `count` runs or branches, and for each tile of `columns`.
@@ -83,7 +84,7 @@ impl<'a> PreparedChunks<'a> {
     /// # Safety
     /// The table must have a row for each state of the scan, and the result a row for each token.
     unsafe fn run_recurrence(&self, out: Option<Pointer>, errors: Option<Pointer>, states: Pointer) -> Result<()> {
-        let kernel = self.kernel_for_precision("delta_chunks_bf16", "delta_chunks_f32");
+        let kernel = kernel_for_precision(self.cuda, "delta_chunks_bf16", "delta_chunks_f32");
         let qkv = self.activations(&self.input.qkv)?;
         for level in &self.lists.levels {
             let grid = self.grid(level.len() / 2, self.input.heads.value_size);
@@ -141,8 +142,8 @@ pub fn backward(
     let gates = pointer(&d_gates, DType::F32)?;
     let d = chunks.activations(d)?;
     let qkv = chunks.activations(&input.qkv)?;
-    let value_kernel = chunks.kernel_for_precision("delta_values_backward_bf16", "delta_values_backward_f32");
-    let key_kernel = chunks.kernel_for_precision("delta_keys_backward_bf16", "delta_keys_backward_f32");
+    let value_kernel = kernel_for_precision(cuda, "delta_values_backward_bf16", "delta_values_backward_f32");
+    let key_kernel = kernel_for_precision(cuda, "delta_keys_backward_bf16", "delta_keys_backward_f32");
     // SAFETY: `prepare` has checked the scan, and each tensor has the shape that `delta_backward.cuh` documents.
     unsafe {
         chunks.run_recurrence(None, Some(pointer(&errors, DType::F32)?), pointer(&states, DType::F32)?)?;

@@ -4,8 +4,8 @@ use candle_core::{DType, Result, Tensor};
 
 use super::Cuda;
 use super::launch::{Grid, Pointer, THREADS, launch, pointer, strided_buffer};
+use crate::activation::Curve;
 use crate::layout::running_totals;
-use crate::types::Curve;
 use crate::{Activation, AdamStep, Rope, Rotation, require};
 
 /// The most blocks for one tensor's sum of squares. This fills a GPU, and leaves few partial sums for the host to add.
@@ -18,14 +18,28 @@ const MAX_REDUCTION_BLOCKS: usize = 512;
 pub unsafe fn rotation(
     cuda: &Cuda,
     Rotation { cos, sin, .. }: &Rotation,
-    Rope { frequencies, factor, .. }: &Rope,
+    Rope { frequencies, factor, delay, temperature, .. }: &Rope,
     positions: Pointer,
 ) -> Result<()> {
     let (tokens, half) = cos.dims2()?;
     require!(sin.dims() == cos.dims() && frequencies.dims() == [half]);
     // SAFETY: the caller guarantees the positions, and the other shapes are checked above.
     unsafe {
-        launch!(cuda, "rotation", Grid::chunks(tokens, half), cos, sin, frequencies, *factor, positions, tokens, half)
+        launch!(
+            cuda,
+            "rotation",
+            Grid::chunks(tokens, half),
+            cos,
+            sin,
+            frequencies,
+            *factor,
+            *delay,
+            temperature.beta,
+            temperature.period,
+            positions,
+            tokens,
+            half
+        )
     }
 }
 
@@ -46,9 +60,10 @@ pub fn rotate(cuda: &Cuda, x: &Tensor, rotation: &Rotation, inverse: bool) -> Re
 }
 
 /// Encodes the kernels' `Curve` struct.
-fn curve(activation: Activation) -> [u64; 3] {
-    let Curve { a, b, c, d, limit, shift } = activation.curve();
-    bytemuck::cast([a, b, c, d, limit, shift])
+fn curve(activation: Activation) -> [u64; 4] {
+    let Curve { form, a, b, c, d, limit, shift } = activation.curve();
+    let [first, second, third] = bytemuck::cast([a, b, c, d, limit, shift]);
+    [form as u64, first, second, third]
 }
 
 /// Applies an activation function. `x` and `up` may be ranges of the columns of one matrix.

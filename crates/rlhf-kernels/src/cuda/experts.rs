@@ -8,11 +8,13 @@ use crate::experts::combined_sizes;
 use crate::{Indices, Kernels, Routes, Routing, Scoring, require};
 
 /// Packs `routing` into the words of the `Routing` struct that the kernels take.
-fn routing_argument(routing: &Routing, experts: usize) -> Result<[u64; 5]> {
+fn routing_argument(routing: &Routing, experts: usize) -> Result<[u64; 6]> {
     let Routing { top_k, scoring, normalises, scale, expert_groups, top_groups, .. } = *routing;
     let sizes = [experts, top_k, (scoring == Scoring::Softmax).into(), normalises.into(), expert_groups, top_groups];
     let [a, b, c] = bytemuck::cast(sizes.map(|size| size as u32));
-    Ok([f32_pointer(routing.bias.as_ref(), experts)?.0, a, b, c, scale.to_bits().into()])
+    let bias = f32_pointer(routing.bias.as_ref(), experts)?;
+    let expert_scales = f32_pointer(routing.expert_scales.as_ref(), experts)?;
+    Ok([bias.0, expert_scales.0, a, b, c, scale.to_bits().into()])
 }
 
 pub fn route(cuda: &Cuda, logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Result<Routes> {

@@ -5,6 +5,7 @@
 
 mod attention_backward;
 mod attention_forward;
+mod attention_sparse;
 mod batch;
 mod blas;
 mod convolution;
@@ -17,13 +18,16 @@ mod experts;
 mod flash;
 mod graph;
 mod grouped;
+mod indexer;
 mod launch;
 mod logits;
+mod mamba;
 mod norm;
 mod quantized;
 mod rows;
 mod scan;
 mod sinks;
+mod streams;
 mod transfer;
 
 use std::collections::HashMap;
@@ -38,10 +42,13 @@ use transfer::Transfers;
 
 use crate::decode::composed;
 use crate::device::{Gpu, GpuInfo};
+use crate::sparse::split;
+use crate::streams::{dot_sizes, gated_mean_shape};
 use crate::workspace::has_fast_attention;
 use crate::{
-    Activation, AdamStep, AttentionOutput, DecodeBatch, DeltaGradients, DeltaInput, DeltaParameterGradients, Gradient,
-    Heads, Indices, Kernels, NormGradients, NormWeights, Op, PageTables, Qkv, Reference, Rope, Rotation, Routes,
+    Activation, AdamStep, AttentionOutput, BlockSelection, DecodeBatch, DeltaGradients, DeltaInput,
+    DeltaParameterGradients, Filter, Gradient, Heads, IndexerInput, Indices, Kernels, MambaGradients, MambaInput,
+    MambaParameterGradients, NormGradients, NormWeights, Op, PageTables, Qkv, Reference, Rope, Rotation, Routes,
     Routing, SampleRequest, SampledToken, Scan, Segments, Stack, TokenGradient, TokenStats, TopRequest, TopTokens,
     Weight,
 };
@@ -81,7 +88,7 @@ impl Kernels for Cuda {
     }
 
     fn uses_reference(&self, operation: &str) -> bool {
-        self.precision() != DType::BF16 && matches!(operation, "attend" | "attend_backward")
+        self.precision() != DType::BF16 && matches!(operation, "attend" | "attend_backward" | "attend_sparse_backward")
     }
 
     fn gpu(&self) -> Option<&dyn Gpu> {
@@ -89,12 +96,14 @@ impl Kernels for Cuda {
     }
 
     fn decode(&self, op: &Op, batch: &DecodeBatch) -> Result<()> {
-        if self.can_capture(op, batch.heads) { decode::run(self, op, batch) } else { composed::run(self, op, batch) }
+        if self.can_capture(op, batch) { decode::run(self, op, batch) } else { composed::run(self, op, batch) }
     }
 
-    fn can_capture(&self, op: &Op, heads: Heads) -> bool {
+    fn can_capture(&self, op: &Op, batch: &DecodeBatch) -> bool {
         match op {
-            Op::AttendPaged { .. } => heads.size <= decode::LARGEST_HEAD,
+            Op::AttendPaged { cache, .. } | Op::AttendSparse { cache, .. } => {
+                batch.heads_of(*cache).is_ok_and(|heads| heads.size <= decode::LARGEST_HEAD)
+            }
             _ => true,
         }
     }
@@ -206,6 +215,56 @@ impl Kernels for Cuda {
         self.reference.attend_paged(input, heads, pages)
     }
 
+    fn select_blocks(&self, input: &IndexerInput, segments: &Segments) -> Result<BlockSelection> {
+        indexer::select(self, input, segments)
+    }
+
+    fn select_blocks_paged(&self, input: &IndexerInput, pages: &PageTables) -> Result<BlockSelection> {
+        self.reference.select_blocks_paged(input, pages)
+    }
+
+    fn attend_sparse(
+        &self,
+        input: &Qkv,
+        heads: Heads,
+        selection: &BlockSelection,
+        segments: &Segments,
+    ) -> Result<AttentionOutput> {
+        if !self.suits_tensor_cores(heads) {
+            return self.reference.attend_sparse(input, heads, selection, segments);
+        }
+        split::attend(self, input, heads, selection, segments, |layout| {
+            attention_sparse::forward(self, input, heads, selection, layout)
+        })
+    }
+
+    fn attend_sparse_backward(
+        &self,
+        d: &Tensor,
+        input: &Qkv,
+        output: &AttentionOutput,
+        heads: Heads,
+        selection: &BlockSelection,
+        segments: &Segments,
+    ) -> Result<Qkv> {
+        if !self.suits_tensor_cores(heads) {
+            return self.reference.attend_sparse_backward(d, input, output, heads, selection, segments);
+        }
+        split::attend_backward(self, d, input, output, heads, selection, segments, |layout| {
+            attention_sparse::backward(self, d, input, output, heads, selection, layout)
+        })
+    }
+
+    fn attend_sparse_paged(
+        &self,
+        input: &Qkv,
+        heads: Heads,
+        selection: &BlockSelection,
+        pages: &PageTables,
+    ) -> Result<AttentionOutput> {
+        self.reference.attend_sparse_paged(input, heads, selection, pages)
+    }
+
     fn sink(&self, attended: AttentionOutput, sinks: &Tensor) -> Result<AttentionOutput> {
         sinks::forward(self, attended, sinks)
     }
@@ -246,19 +305,19 @@ impl Kernels for Cuda {
         experts::combine_backward(self, d, x, places, weights)
     }
 
-    fn convolve(&self, x: &Tensor, weight: &Tensor, states: &Tensor, scan: &Scan) -> Result<Tensor> {
-        convolution::forward(self, x, weight, states, scan)
+    fn convolve(&self, x: &Tensor, filter: &Filter, states: &Tensor, scan: &Scan) -> Result<Tensor> {
+        convolution::forward(self, x, filter, states, scan)
     }
 
     fn convolve_backward(
         &self,
         d: &Tensor,
         x: &Tensor,
-        weight: &Tensor,
+        filter: &Filter,
         scan: &Scan,
         d_weight: Gradient,
     ) -> Result<Tensor> {
-        convolution::backward(self, d, x, weight, scan, d_weight)
+        convolution::backward(self, d, x, filter, scan, d_weight)
     }
 
     fn delta_rule(&self, input: &DeltaInput, states: &Tensor, scan: &Scan) -> Result<Tensor> {
@@ -275,6 +334,39 @@ impl Kernels for Cuda {
         let [qkv, interval, strength] =
             delta::backward(self, d, input, scan, [gradients.log_rate, gradients.interval_bias])?;
         Ok(DeltaGradients { qkv, interval, strength })
+    }
+
+    fn selective_scan(&self, input: &MambaInput, states: &Tensor, scan: &Scan) -> Result<Tensor> {
+        mamba::forward(self, input, states, scan)
+    }
+
+    fn selective_scan_backward(
+        &self,
+        d: &Tensor,
+        input: &MambaInput,
+        scan: &Scan,
+        gradients: MambaParameterGradients,
+    ) -> Result<MambaGradients> {
+        mamba::backward(self, d, input, scan, gradients)
+    }
+
+    fn gated_mean(&self, gate: &Tensor, x: &Tensor, streams: usize) -> Result<Tensor> {
+        let out = self.empty(gated_mean_shape(gate, x, streams)?, x.dtype())?;
+        streams::gated_mean(self, &out, gate, x, streams)?;
+        Ok(out)
+    }
+
+    fn broadcast_streams(&self, x: &Tensor, weights: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
+        let out = self.empty((x.dim(0)?, weights.dim(1)? * x.dim(1)?), x.dtype())?;
+        streams::broadcast(self, &out, x, weights, residual)?;
+        Ok(out)
+    }
+
+    fn dot_streams(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
+        let [rows, streams, _] = dot_sizes(x, y)?;
+        let out = self.empty((rows, streams), DType::F32)?;
+        streams::dot(self, &out, x, y)?;
+        Ok(out)
     }
 
     fn token_stats(&self, logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {

@@ -11,10 +11,9 @@ const STRIP_ROWS: usize = 16;
 /// This must match `MAX_BLOCK_ROWS` in `norm.cuh`.
 const MAX_BLOCK_ROWS: usize = 256;
 
-/// Checks the shapes, and returns `(rows, width)` for `x` viewed as rows of the weight's length.
+/// Checks the shapes, and returns `(rows, width)` for `x` viewed as rows that are each normalised.
 fn checked_shape(x: &Tensor, same_shape: &[Option<&Tensor>], norm: &NormWeights) -> Result<(usize, usize)> {
-    let width = norm.weight.dims1()?;
-    require!(x.elem_count().is_multiple_of(width) && norm.bias.as_ref().is_none_or(|bias| bias.dims() == [width]));
+    let width = norm.width(x)?;
     require!(same_shape.iter().flatten().all(|other| other.dims() == x.dims()));
     Ok((x.elem_count() / width, width))
 }
@@ -49,6 +48,7 @@ pub fn forward(cuda: &Cuda, out: &Tensor, x: &Tensor, residual: Option<&Tensor>,
             bias,
             subtracts_mean,
             norm.epsilon,
+            norm.groups,
             rows,
             width
         )
@@ -66,12 +66,14 @@ pub fn backward(
     gradients: [Gradient; 2],
 ) -> Result<()> {
     let (rows, width) = checked_shape(x, &[Some(d), d_residual], norm)?;
-    let allocate_partials =
-        |gradient: Gradient| gradient.map(|_| cuda.empty((rows.div_ceil(STRIP_ROWS), width), DType::F32)).transpose();
+    let rows = rows / norm.groups;
+    let allocate_partials = |gradient: Gradient| {
+        gradient.map(|_| cuda.empty((rows.div_ceil(STRIP_ROWS), norm.groups * width), DType::F32)).transpose()
+    };
     let partials = [allocate_partials(gradients[0])?, allocate_partials(gradients[1])?];
     // A block takes enough strips to give each of its threads one chunk of columns.
     let block_rows = (THREADS / width.div_ceil(CHUNK) * STRIP_ROWS).clamp(STRIP_ROWS, MAX_BLOCK_ROWS);
-    let grid = Grid::new(rows.div_ceil(block_rows), THREADS);
+    let grid = Grid { blocks: [rows.div_ceil(block_rows), norm.groups], threads: THREADS };
     let subtracts_mean = usize::from(norm.kind == NormKind::Layer);
     let [d_weights, d_biases] = partials.each_ref().map(Option::as_ref);
     // SAFETY: `checked_shape` has checked the shapes, and the partial gradients have a row for each strip.

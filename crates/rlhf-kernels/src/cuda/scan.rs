@@ -1,11 +1,12 @@
 //! A [`Scan`] encoded as index lists for the GPU. They are built once, and shared by all the layers.
 
-use std::sync::OnceLock;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{Error, Result};
 
 use crate::layout::{cached, running_totals};
-use crate::{Indices, Predecessor, Scan, require};
+use crate::{Indices, Predecessor, Scan};
 
 /// This and `NOTHING` must match the constants in `convolution.cuh`.
 const STATE: usize = 1 << 31;
@@ -16,18 +17,18 @@ pub struct ScanLists {
     pub before: Indices,
     /// `[tokens]`: the state that is saved after each token, or `NOTHING`.
     pub after: Indices,
-    /// `[runs, 6]`: the fields of `ScanRun` in `delta_chunks.cuh`.
+    /// `[runs, 6]`: the fields of `ScanRun` in `scan.cuh`.
     pub runs: Indices,
     /// The children of every run, concatenated.
     pub children: Indices,
     /// For each level of the tree, `[branches, 2]`: the range of each branch's runs.
     pub levels: Vec<Indices>,
-    readers: OnceLock<ConvolutionReaders>,
+    /// The readers for each number of taps and dilation, since one model can have convolutions of several shapes.
+    readers: Mutex<HashMap<[usize; 2], Arc<ConvolutionReaders>>>,
 }
 
 /// For each input row of a convolution, the output rows that read it.
 pub struct ConvolutionReaders {
-    taps: usize,
     /// `[tokens + 1]`: where each input row's readers start.
     pub starts: Indices,
     /// `[readers, 2]`: an output row, and the tap through which it reads.
@@ -64,18 +65,18 @@ impl ScanLists {
             runs: Indices::from_iter(runs),
             children: Indices::from_iter(children),
             levels: levels.collect(),
-            readers: OnceLock::new(),
+            readers: Mutex::default(),
         }
     }
 
-    /// Returns the encoded [`Scan::readers`]. Every convolution over one scan must have the same number of taps.
-    pub fn readers(&self, scan: &Scan, taps: usize) -> Result<&ConvolutionReaders> {
-        let readers = self.readers.get_or_init(|| {
-            let by_row = scan.readers(taps);
+    /// Returns the encoded [`Scan::readers`].
+    pub fn readers(&self, scan: &Scan, taps: usize, dilation: usize) -> Arc<ConvolutionReaders> {
+        let mut known = self.readers.lock().unwrap_or_else(PoisonError::into_inner);
+        let readers = known.entry([taps, dilation]).or_insert_with(|| {
+            let by_row = scan.readers(taps, dilation);
             let starts = running_totals(by_row.iter().map(Vec::len));
-            ConvolutionReaders { taps, starts, rows_and_taps: by_row.into_iter().flatten().flatten().collect() }
+            Arc::new(ConvolutionReaders { starts, rows_and_taps: by_row.into_iter().flatten().flatten().collect() })
         });
-        require!(readers.taps == taps);
-        Ok(readers)
+        Arc::clone(readers)
     }
 }

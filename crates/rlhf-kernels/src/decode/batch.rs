@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Context, DType, Result, Tensor};
 
-use crate::{Heads, Kernels, SampledToken, Sampling, require};
+use crate::{Heads, Kernels, MAX_NGRAM, SampledToken, Sampling, require};
 
 /// The number of tokens in a page of the KV cache.
 pub const PAGE_SIZE: usize = 32;
@@ -22,24 +22,40 @@ pub enum InputToken {
     Sampled(usize),
 }
 
-/// What a layer caches for each sequence. Every layer has two tables.
+/// What a layer caches for each sequence. Every cache has two tables. A layer may have several caches, or read another
+/// layer's.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CacheKind {
-    /// Paged keys and values, each `[pages × page size, KV heads × size]`.
-    Pages,
-    /// Paged keys and values within a sliding window of this size. They have their own page table.
-    Window(usize),
-    /// MLA's keys, which are also the values, so both tables are the same tensor.
-    Latent,
-    /// The widths of the convolution's state and of the delta rule's. Each table is float32 `[sequences, width]`. If
+    /// Paged keys and values, each `[pages × page size, KV heads × size]`. With a sliding window, they have their own
+    /// page table.
+    Pages(Heads),
+    /// Paged keys alone, so both tables are the same tensor. MLA's keys are also its values, and an indexer has none.
+    Keys(Heads),
+    /// The widths of the convolution's state and of the recurrence's. Each table is float32 `[sequences, width]`. If
     /// the second width is 0, both tables are the same tensor.
     State([usize; 2]),
+}
+
+impl CacheKind {
+    /// Returns the heads of a paged cache.
+    pub fn heads(self) -> Option<Heads> {
+        match self {
+            Self::Pages(heads) | Self::Keys(heads) => Some(heads),
+            Self::State(_) => None,
+        }
+    }
+
+    pub fn window(self) -> Option<usize> {
+        self.heads()?.window
+    }
 }
 
 /// One sequence of a decode step. Its last token is not in the KV cache yet.
 #[derive(Clone)]
 pub struct DecodeRow {
     pub token: InputToken,
+    /// The tokens before `token`, the nearest first, for n-gram embeddings. Those before position 0 may be anything.
+    pub previous: [u32; MAX_NGRAM - 1],
     pub position: usize,
     /// The page table, up to and including `position`.
     pub pages: Vec<u32>,
@@ -55,7 +71,7 @@ pub struct DecodeRow {
 
 impl DecodeRow {
     pub(crate) fn pages_in(&self, cache: CacheKind) -> &[u32] {
-        if let CacheKind::Window(_) = cache { &self.window_pages } else { &self.pages }
+        if cache.window().is_some() { &self.window_pages } else { &self.pages }
     }
 
     /// Whether the row's state or pages are within a table of this kind with `height` rows.
@@ -70,14 +86,13 @@ impl DecodeRow {
 
 /// Everything that changes from one decode step to the next.
 pub struct DecodeBatch {
-    pub(crate) heads: Heads,
-    pub(crate) layers: Vec<CacheKind>,
+    pub(crate) kinds: Vec<CacheKind>,
     /// The largest number of rows in a step.
     pub(crate) max_rows: usize,
     /// The largest number of pages in a row.
     pub(crate) max_pages: usize,
-    /// Each layer's two tables.
-    pub(crate) cache: Vec<[Tensor; 2]>,
+    /// Each cache's two tables.
+    pub(crate) tables: Vec<[Tensor; 2]>,
     pub(crate) rows: Vec<DecodeRow>,
     /// The sampled tokens, float32 `[max rows, SampledToken::FIELDS]`.
     pub(crate) sampled: Tensor,
@@ -92,17 +107,15 @@ impl DecodeBatch {
     /// Creates an empty batch with room for `max_rows` rows of `max_pages` pages each.
     pub fn new(
         kernels: &dyn Kernels,
-        heads: Heads,
-        layers: &[CacheKind],
+        kinds: &[CacheKind],
         [max_rows, max_pages]: [usize; 2],
         routes: Option<Tensor>,
     ) -> Result<Self> {
         let mut batch = Self {
-            heads,
-            layers: layers.into(),
+            kinds: kinds.into(),
             max_rows,
             max_pages,
-            cache: Vec::new(),
+            tables: Vec::new(),
             rows: Vec::new(),
             sampled: Tensor::zeros((max_rows, SampledToken::FIELDS), DType::F32, kernels.device())?,
             routes,
@@ -113,10 +126,9 @@ impl DecodeBatch {
         Ok(batch)
     }
 
-    /// Returns the heads of one layer, with that layer's sliding window.
-    pub(crate) fn heads_of(&self, layer: usize) -> Heads {
-        let window = if let CacheKind::Window(window) = self.layers[layer] { Some(window) } else { None };
-        Heads { window, ..self.heads }
+    /// Returns the heads of a paged cache.
+    pub(crate) fn heads_of(&self, cache: usize) -> Result<Heads> {
+        self.kinds.get(cache).and_then(|kind| kind.heads()).context("the cache has no pages")
     }
 
     /// Whether the batch has room for this many rows, with this many pages each.
@@ -127,14 +139,14 @@ impl DecodeBatch {
     /// Sets the inputs of the next step. A GPU receives them in one upload, which includes the KV cache's addresses, so
     /// a captured CUDA graph stays valid when the cache is reallocated.
     pub fn fill(&mut self, kernels: &dyn Kernels, cache: &[[Tensor; 2]], rows: Vec<DecodeRow>) -> Result<()> {
-        require!(rows.len() <= self.max_rows && (cache.len() == self.layers.len() || rows.is_empty()));
+        require!(rows.len() <= self.max_rows && (cache.len() == self.kinds.len() || rows.is_empty()));
         for row in &rows {
             require!(row.pages.len().max(row.window_pages.len()) <= self.max_pages);
             require!(!matches!(row.token, InputToken::Sampled(earlier) if earlier >= self.max_rows));
             require!(row.sampling.top_k != Some(0));
         }
         self.check_cache(kernels.precision(), cache, &rows)?;
-        self.cache = cache.into();
+        self.tables = cache.into();
         self.rows = rows;
         match kernels.gpu() {
             Some(gpu) => gpu.upload_batch(self),
@@ -145,12 +157,12 @@ impl DecodeBatch {
     /// Checks each table's shape and dtype, and that every row's pages and state are within the tables.
     fn check_cache(&self, precision: DType, cache: &[[Tensor; 2]], rows: &[DecodeRow]) -> Result<()> {
         let mut checked = Vec::new();
-        for (&kind, tables) in self.layers.iter().zip(cache) {
+        for (&kind, tables) in self.kinds.iter().zip(cache) {
             let height = tables[0].dim(0)?;
             let (widths, dtype) = match kind {
                 CacheKind::State([first, 0]) => ([first; 2], DType::F32),
                 CacheKind::State(widths) => (widths, DType::F32),
-                _ => ([self.heads.key_width(); 2], precision),
+                CacheKind::Pages(heads) | CacheKind::Keys(heads) => ([heads.key_width(); 2], precision),
             };
             for (table, width) in tables.iter().zip(widths) {
                 require!(table.dims() == [height, width] && table.dtype() == dtype);

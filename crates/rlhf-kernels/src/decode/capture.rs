@@ -24,7 +24,7 @@ impl CapturedStep {
     /// Captures `ops` for use with this `batch` only. The batch must be empty during the capture.
     pub fn new(kernels: &dyn Kernels, ops: &[Op], batch: &DecodeBatch) -> Result<Self> {
         ensure!(batch.rows.is_empty(), "a decode step must be captured with an empty batch");
-        let is_capturable = |op: &Op| kernels.can_capture(op, batch.heads);
+        let is_capturable = |op: &Op| kernels.can_capture(op, batch);
         let mut stages = Vec::new();
         for ops in ops.chunk_by(|a, b| is_capturable(a) == is_capturable(b)) {
             stages.push(match kernels.gpu() {

@@ -5,15 +5,20 @@ use candle_core::{Error, Result, Tensor};
 
 use super::{CacheKind, CacheQkv, DecodeBatch, DecodeRow, InputToken, Op, PAGE_SIZE, concatenate, slot};
 use crate::{
-    AttentionOutput, DeltaInput, ExpertGroups, Indices, Kernels, NOT_LOCAL, PageTables, Qkv, Rotation, SampleRequest,
-    SampledToken, Scan, to_host,
+    BlockSelection, DeltaInput, ExpertGroups, IndexerInput, Indices, Kernels, MambaInput, NOT_LOCAL, PageTables, Qkv,
+    Rotation, SampleRequest, SampledToken, Scan, to_host,
 };
 
 pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Result<()> {
     // A rank with no rows of its own still runs its experts on the other ranks' rows.
     let may_serve_others = matches!(
         op,
-        Op::Collective(_) | Op::Dispatch { .. } | Op::MatmulGroups { .. } | Op::Activate { .. } | Op::Combine { .. }
+        Op::Collective(_)
+            | Op::Dispatch { .. }
+            | Op::MatmulGroups { .. }
+            | Op::Add { .. }
+            | Op::Activate { .. }
+            | Op::Combine { .. }
     );
     if batch.rows.is_empty() && !may_serve_others {
         return Ok(());
@@ -26,6 +31,15 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
             }
             write(x, &embedded)
         }
+        Op::EmbedNgrams { out, table, first, hash } => {
+            let mut entries = Vec::new();
+            for (row, &token) in batch.rows.iter().zip(tokens(batch)?.iter()) {
+                entries.extend(hash.rows(token, row.previous, row.position));
+            }
+            let embedded = embedding_lookup(kernels, table, *first, &entries.into_iter().collect())?;
+            write(out, &embedded.reshape((batch.rows.len(), ()))?)
+        }
+        Op::Rotate { x, rotation } => kernels.rotate(x, rotation, false),
         Op::Rotation { rotation, rope } => {
             let computed = kernels.rotation(rope, &positions(batch))?;
             write(&rotation.cos, &computed.cos)?;
@@ -36,25 +50,50 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
         Op::MatmulAdd { c, scale, a, b } => kernels.matmul_add(c, *scale, a, b),
         Op::Add { x, bias } => kernels.add(x, bias),
         Op::CacheQkv(op) => cache_qkv(kernels, op, batch),
-        Op::AttendPaged { out, query, layer, sinks } => {
-            let mut attended = attend_paged(kernels, query, *layer, batch)?;
+        Op::AttendPaged { out, query, cache, sinks } => {
+            let input = cached_qkv(query, *cache, batch)?;
+            let mut attended = kernels.attend_paged(&input, batch.heads_of(*cache)?, &page_tables(*cache, batch))?;
             if let Some(sinks) = sinks {
                 attended = kernels.sink(attended, sinks)?;
             }
             write(out, &attended.output)
         }
-        Op::Convolve { out, x, weight, layer } => {
-            let [states, _] = &batch.cache[*layer];
-            write(out, &kernels.convolve(&unpadded(x, batch)?, weight, states, &scan(batch))?)
+        Op::SelectBlocks { selection, input, cache } => {
+            let [keys, _] = &batch.tables[*cache];
+            kernels.scatter(keys, &slots(*cache, batch), &unpadded(&input.key, batch)?)?;
+            let input = IndexerInput { query: unpadded(&input.query, batch)?, key: keys.clone(), ..*input };
+            write(&selection.blocks, &kernels.select_blocks_paged(&input, &page_tables(*cache, batch))?.blocks)
         }
-        Op::DeltaRule { out, input, layer } => {
-            let [_, states] = &batch.cache[*layer];
+        Op::AttendSparse { out, query, selection, cache } => {
+            let input = cached_qkv(query, *cache, batch)?;
+            let selection = BlockSelection { blocks: unpadded(&selection.blocks, batch)?, ..*selection };
+            let pages = page_tables(*cache, batch);
+            write(out, &kernels.attend_sparse_paged(&input, batch.heads_of(*cache)?, &selection, &pages)?.output)
+        }
+        Op::Convolve { out, x, filter, cache } => {
+            let [states, _] = &batch.tables[*cache];
+            write(out, &kernels.convolve(&unpadded(x, batch)?, filter, states, &scan(batch))?)
+        }
+        Op::DeltaRule { out, input, cache } => {
+            let [_, states] = &batch.tables[*cache];
             let qkv = unpadded(&input.qkv, batch)?;
             let interval = unpadded(&input.interval, batch)?;
             let strength = unpadded(&input.strength, batch)?;
             let input = DeltaInput { qkv, interval, strength, ..input.clone() };
             write(out, &kernels.delta_rule(&input, states, &scan(batch))?)
         }
+        Op::SelectiveScan { out, input, cache } => {
+            let [_, states] = &batch.tables[*cache];
+            let xbc = unpadded(&input.xbc, batch)?;
+            let interval = unpadded(&input.interval, batch)?;
+            let input = MambaInput { xbc, interval, ..input.clone() };
+            write(out, &kernels.selective_scan(&input, states, &scan(batch))?)
+        }
+        Op::GatedMean { out, gate, x, streams } => write(out, &kernels.gated_mean(gate, x, *streams)?),
+        Op::BroadcastStreams { out, x, weights, residual } => {
+            write(out, &kernels.broadcast_streams(x, weights, residual.as_ref())?)
+        }
+        Op::DotStreams { out, x, y } => write(out, &kernels.dot_streams(x, y)?),
         Op::Concatenate { out, parts } => write(out, &concatenate(parts)?.to_dtype(out.dtype())?),
         Op::Route { routes, logits, routing } => {
             let computed = kernels.route(logits, routing, None)?;
@@ -116,27 +155,29 @@ fn cache_qkv<K: Kernels + ?Sized>(kernels: &K, op: &CacheQkv, batch: &DecodeBatc
         kernels.rotate(&key, &rotation, false)?;
     }
 
-    let kind = batch.layers[op.layer];
-    let [key_cache, value_cache] = &batch.cache[op.layer];
-    let slots = batch.rows.iter().map(|row| slot(row.pages_in(kind), row.position)).collect();
+    let [key_cache, value_cache] = &batch.tables[op.cache];
+    let slots = slots(op.cache, batch);
     kernels.scatter(key_cache, &slots, &key)?;
-    if kind != CacheKind::Latent {
+    if let CacheKind::Pages(_) = batch.kinds[op.cache] {
         kernels.scatter(value_cache, &slots, &value)?;
     }
     write(&op.query, &query)
 }
 
-fn attend_paged<K: Kernels + ?Sized>(
-    kernels: &K,
-    query: &Tensor,
-    layer: usize,
-    batch: &DecodeBatch,
-) -> Result<AttentionOutput> {
-    let [key, value] = batch.cache[layer].clone();
-    let kind = batch.layers[layer];
-    let sequences = batch.rows.iter().map(|row| (row.pages_in(kind), row.position + 1)).collect();
-    let input = Qkv { query: unpadded(query, batch)?, key, value };
-    kernels.attend_paged(&input, batch.heads_of(layer), &PageTables { size: PAGE_SIZE, sequences })
+/// Returns the batch's queries, with the keys and values of one layer's KV cache.
+fn cached_qkv(query: &Tensor, cache: usize, batch: &DecodeBatch) -> Result<Qkv> {
+    let [key, value] = batch.tables[cache].clone();
+    Ok(Qkv { query: unpadded(query, batch)?, key, value })
+}
+
+fn page_tables(cache: usize, batch: &DecodeBatch) -> PageTables<'_> {
+    let sequences = batch.rows.iter().map(|row| (row.pages_in(batch.kinds[cache]), row.position + 1)).collect();
+    PageTables { size: PAGE_SIZE, sequences }
+}
+
+/// Returns the slot of each row's own token in a paged cache.
+fn slots(cache: usize, batch: &DecodeBatch) -> Indices {
+    batch.rows.iter().map(|row| slot(row.pages_in(batch.kinds[cache]), row.position)).collect()
 }
 
 /// Sorts the pairs by this rank's experts. The pairs of all other experts come after the last group.

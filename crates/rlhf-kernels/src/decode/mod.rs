@@ -15,7 +15,10 @@ pub use batch::{
 };
 pub use capture::{CapturedStep, Graph};
 
-use crate::{Activation, DeltaInput, NormWeights, Qkv, Rope, Rotation, Routes, Routing, Stack, Weight};
+use crate::{
+    Activation, BlockSelection, DeltaInput, Filter, IndexerInput, MambaInput, NgramHash, NormWeights, Qkv, Rope,
+    Rotation, Routes, Routing, Stack, Weight,
+};
 
 /// One operation of a decode step.
 ///
@@ -31,10 +34,23 @@ pub enum Op {
         first: usize,
         positions: Option<Tensor>,
     },
+    /// Sets each row of `out [rows, heads × width]` to the rows of `table` that its n-grams hash to. `first` is as in
+    /// [`Op::Embed`].
+    EmbedNgrams {
+        out: Tensor,
+        table: Tensor,
+        first: usize,
+        hash: Arc<NgramHash>,
+    },
     /// Computes RoPE's cosines and sines at the rows' positions.
     Rotation {
         rotation: Rotation,
         rope: Rope,
+    },
+    /// Applies RoPE to `x` in place.
+    Rotate {
+        x: Tensor,
+        rotation: Rotation,
     },
     /// `x += residual`, then `out = norm(x)`.
     Norm {
@@ -66,21 +82,60 @@ pub enum Op {
     AttendPaged {
         out: Tensor,
         query: Tensor,
-        layer: usize,
+        cache: usize,
         sinks: Option<Tensor>,
+    },
+    /// Stores each row's indexer key in `cache`, which is [`CacheKind::Keys`], and selects the row's blocks.
+    SelectBlocks {
+        selection: BlockSelection,
+        input: IndexerInput,
+        cache: usize,
+    },
+    /// Computes each row's attention over its selected blocks of one layer's KV cache.
+    AttendSparse {
+        out: Tensor,
+        query: Tensor,
+        selection: BlockSelection,
+        cache: usize,
     },
     /// Takes one step of the causal convolution, and updates each row's state in the layer's cache.
     Convolve {
         out: Tensor,
         x: Tensor,
-        weight: Tensor,
-        layer: usize,
+        filter: Filter,
+        cache: usize,
     },
     /// Takes one step of the delta rule, and updates each row's state in the layer's cache.
     DeltaRule {
         out: Tensor,
         input: DeltaInput,
-        layer: usize,
+        cache: usize,
+    },
+    /// Takes one step of the selective scan, and updates each row's state in the layer's cache.
+    SelectiveScan {
+        out: Tensor,
+        input: MambaInput,
+        cache: usize,
+    },
+    /// See [`Kernels::gated_mean`](crate::Kernels::gated_mean).
+    GatedMean {
+        out: Tensor,
+        gate: Tensor,
+        x: Tensor,
+        streams: usize,
+    },
+    /// See [`Kernels::broadcast_streams`](crate::Kernels::broadcast_streams).
+    BroadcastStreams {
+        out: Tensor,
+        x: Tensor,
+        weights: Tensor,
+        residual: Option<Tensor>,
+    },
+    /// See [`Kernels::dot_streams`](crate::Kernels::dot_streams).
+    DotStreams {
+        out: Tensor,
+        x: Tensor,
+        y: Tensor,
     },
     /// Concatenates views of rank 3, with any strides, along the last axis, and casts them to the dtype of `out`.
     Concatenate {
@@ -144,7 +199,7 @@ pub enum Op {
 #[derive(Clone)]
 pub struct CacheQkv {
     pub query: Tensor,
-    pub layer: usize,
+    pub cache: usize,
     /// The projection's results, which may be column ranges of one matrix, and may be overwritten.
     pub projected: Qkv,
     /// The biases of the queries, the keys and the values.
@@ -159,15 +214,23 @@ impl Op {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Embed { .. } => "embed",
+            Self::EmbedNgrams { .. } => "embed_ngrams",
             Self::Rotation { .. } => "rotation",
+            Self::Rotate { .. } => "rotate",
             Self::Norm { .. } => "norm",
             Self::Matmul { b, .. } => b.operation_name("matmul"),
             Self::MatmulAdd { .. } => "matmul_add",
             Self::Add { .. } => "add",
             Self::CacheQkv(_) => "cache_qkv",
             Self::AttendPaged { .. } => "attend_paged",
+            Self::SelectBlocks { .. } => "select_blocks",
+            Self::AttendSparse { .. } => "attend_sparse",
             Self::Convolve { .. } => "convolve",
             Self::DeltaRule { .. } => "delta_rule",
+            Self::SelectiveScan { .. } => "selective_scan",
+            Self::GatedMean { .. } => "gated_mean",
+            Self::BroadcastStreams { .. } => "broadcast_streams",
+            Self::DotStreams { .. } => "dot_streams",
             Self::Concatenate { .. } => "concatenate",
             Self::Route { .. } => "route",
             Self::Dispatch { .. } => "dispatch",

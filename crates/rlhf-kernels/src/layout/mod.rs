@@ -4,17 +4,18 @@
 //! forward pass upload nothing more.
 
 pub(crate) mod scan;
+pub(crate) mod sparse;
 #[cfg(any(test, feature = "cuda"))]
 pub(crate) mod tiles;
 #[cfg(any(test, feature = "cuda"))]
 pub(crate) mod varlen;
 
 use std::ops::{Deref, Range};
-use std::sync::OnceLock;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use candle_core::{Device, Result, Tensor};
 
-use crate::{Heads, Predecessor};
+use crate::{BlockSparsity, Heads, Predecessor};
 
 /// Returns the value in `cell`, after initialising it with `make` if it is empty.
 pub(crate) fn cached<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
@@ -102,6 +103,8 @@ impl Segment {
 #[derive(Default)]
 pub struct Segments {
     list: Vec<Segment>,
+    /// One for each budget of block-sparse attention.
+    sparse_layouts: Mutex<Vec<Arc<sparse::SparseLayout>>>,
     /// The backward pass's tiles, without a sliding window and with one.
     #[cfg(feature = "cuda")]
     pub(crate) tiles: [OnceLock<tiles::Tiles>; 2],
@@ -121,7 +124,18 @@ impl Segments {
         reach
     }
 
-    fn tokens(&self) -> usize {
+    pub(crate) fn sparse_layout(&self, sparsity: BlockSparsity) -> Arc<sparse::SparseLayout> {
+        let position = sparsity.first_sparse_position();
+        let mut layouts = self.sparse_layouts.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(layout) = layouts.iter().find(|layout| layout.first_sparse_position == position) {
+            return layout.clone();
+        }
+        let layout = Arc::new(sparse::SparseLayout::new(self, position));
+        layouts.push(layout.clone());
+        layout
+    }
+
+    pub(crate) fn tokens(&self) -> usize {
         self.last().map_or(0, |last| last.rows.end)
     }
 
@@ -176,6 +190,12 @@ impl PageTables<'_> {
 
     pub(crate) fn tokens(&self, sequence: usize) -> usize {
         self.sequences[sequence].1
+    }
+
+    /// Returns the row of the KV cache that holds one of a sequence's tokens.
+    #[inline(always)]
+    pub(crate) fn slot(&self, sequence: usize, position: usize) -> usize {
+        self.sequences[sequence].0[position / self.size] as usize * self.size + position % self.size
     }
 
     /// Describes the decode step as segments: each sequence has one query, whose context is its slots in the KV cache.

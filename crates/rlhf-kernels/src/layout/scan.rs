@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 /// The largest number of rows between two stored states. The backward pass restarts from each, so rounding errors do
-/// not accumulate. It is also the largest chunk that the GPU's delta rule supports.
-const MAX_CHUNK_ROWS: usize = 64;
+/// not accumulate. It is also the largest chunk that the chunked kernels support.
+pub(crate) const MAX_CHUNK_ROWS: usize = 64;
 
 /// What comes before a row in its sequence.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -151,12 +151,12 @@ impl Scan {
         (current, beyond)
     }
 
-    /// Returns, for each row, the `[output row, tap]` pairs at which a convolution with this many taps reads it.
-    pub(crate) fn readers(&self, taps: usize) -> Vec<Vec<[usize; 2]>> {
+    /// Returns, for each row, the `[output row, tap]` pairs at which a convolution of this shape reads it.
+    pub(crate) fn readers(&self, taps: usize, dilation: usize) -> Vec<Vec<[usize; 2]>> {
         let mut readers = vec![Vec::new(); self.tokens()];
         for row in 0..self.tokens() {
             for tap in 0..taps {
-                if let (Predecessor::Row(input), _) = self.earlier(row, taps - 1 - tap) {
+                if let (Predecessor::Row(input), _) = self.earlier(row, (taps - 1 - tap) * dilation) {
                     readers[input].push([row, tap]);
                 }
             }

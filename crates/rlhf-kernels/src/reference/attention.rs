@@ -6,7 +6,7 @@ use std::ops::Range;
 use candle_core::{DType, Result, Tensor};
 
 use super::{assign, log_softmax, to_f32};
-use crate::{AttentionOutput, Heads, PageTables, Qkv, Segment};
+use crate::{AttentionOutput, BlockSelection, Heads, PageTables, Qkv, Segment};
 
 /// The largest number of queries in one chunk.
 pub const MAX_QUERIES: usize = 512;
@@ -14,7 +14,7 @@ pub const MAX_QUERIES: usize = 512;
 const MAX_SEQUENCES: usize = 32;
 
 /// Cuts long segments into chunks. Each chunk has the earlier chunks of its segment in its context.
-fn chunks(segments: &[Segment]) -> Vec<Segment> {
+pub fn chunks(segments: &[Segment]) -> Vec<Segment> {
     let mut chunks = Vec::new();
     for Segment { rows, context } in segments {
         for start in rows.clone().step_by(MAX_QUERIES) {
@@ -36,10 +36,12 @@ struct ChunkAttention {
     /// `[query heads, queries, keys]`
     weights: Tensor,
     log_sum_exp: Tensor,
+    /// The scores before the mask.
+    scores: Tensor,
 }
 
 impl ChunkAttention {
-    fn new(input: &Qkv, heads: Heads, chunk: &Segment) -> Result<Self> {
+    fn new(input: &Qkv, heads: Heads, selection: Option<&BlockSelection>, chunk: &Segment) -> Result<Self> {
         let query = by_head(input.query.narrow(0, chunk.rows.start, chunk.rows.len())?, heads)?;
         let visible = |x: &Tensor| {
             let parts = chunk.visible().map(|rows| x.narrow(0, rows.start, rows.len())).collect::<Result<Vec<_>>>()?;
@@ -48,18 +50,38 @@ impl ChunkAttention {
         let key = visible(&input.key)?;
         let value = visible(&input.value)?;
         let keys = key.dim(1)? as u32;
-        let mask = mask(&Tensor::arange(keys - chunk.rows.len() as u32 + 1, keys + 1, key.device())?, keys, heads)?;
-        let scores = (query.matmul(&key.t()?)? * f64::from(heads.scale))?.broadcast_add(&mask)?;
-        let (log_weights, log_sum_exp) = log_softmax(&scores)?;
-        Ok(Self { query, key, value, weights: log_weights.exp()?, log_sum_exp })
+        let mask = match selection {
+            Some(selection) => {
+                selection.check(input.query.dim(0)?, heads)?;
+                sparse_mask(selection, chunk)?
+            }
+            None => mask(&Tensor::arange(keys - chunk.rows.len() as u32 + 1, keys + 1, key.device())?, keys, heads)?,
+        };
+        let scores = scores(&query, &key, heads)?;
+        let (log_weights, log_sum_exp) = log_softmax(&scores.broadcast_add(&mask)?)?;
+        Ok(Self { query, key, value, weights: log_weights.exp()?, log_sum_exp, scores })
     }
 }
 
-pub fn forward(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<AttentionOutput> {
+/// Returns the scaled and soft-capped products of queries and keys.
+fn scores(query: &Tensor, key: &Tensor, heads: Heads) -> Result<Tensor> {
+    let scaled = (query.matmul(&key.t()?)? * f64::from(heads.scale))?;
+    match heads.soft_cap {
+        Some(cap) => (scaled / f64::from(cap))?.tanh()? * f64::from(cap),
+        None => Ok(scaled),
+    }
+}
+
+pub fn forward(
+    input: &Qkv,
+    heads: Heads,
+    selection: Option<&BlockSelection>,
+    segments: &[Segment],
+) -> Result<AttentionOutput> {
     let mut outputs = Vec::new();
     let mut sums = Vec::new();
     for chunk in chunks(segments) {
-        let ChunkAttention { value, weights, log_sum_exp, .. } = ChunkAttention::new(input, heads, &chunk)?;
+        let ChunkAttention { value, weights, log_sum_exp, .. } = ChunkAttention::new(input, heads, selection, &chunk)?;
         outputs.push(by_token(&weights.matmul(&value)?, heads.query)?);
         sums.push(by_token(&log_sum_exp, heads.query)?);
     }
@@ -69,20 +91,31 @@ pub fn forward(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attent
     })
 }
 
-pub fn backward(d: &Tensor, input: &Qkv, output: &AttentionOutput, heads: Heads, segments: &[Segment]) -> Result<Qkv> {
+pub fn backward(
+    d: &Tensor,
+    input: &Qkv,
+    output: &AttentionOutput,
+    heads: Heads,
+    selection: Option<&BlockSelection>,
+    segments: &[Segment],
+) -> Result<Qkv> {
     let zeros = || Tensor::zeros(input.key.shape(), DType::F32, d.device());
     let mut d_queries = Vec::new();
     let d_key = zeros()?;
     let d_value = zeros()?;
     for chunk in chunks(segments) {
-        let ChunkAttention { query, key, value, weights, log_sum_exp } = ChunkAttention::new(input, heads, &chunk)?;
+        let ChunkAttention { query, key, value, weights, log_sum_exp, scores } =
+            ChunkAttention::new(input, heads, selection, &chunk)?;
         // With attention sinks, the saved log-sum-exp is larger, which lowers every weight.
         let with_sinks = output.log_sum_exp.narrow(0, chunk.rows.start, chunk.rows.len())?.t()?.unsqueeze(2)?;
         let weights = weights.broadcast_mul(&(log_sum_exp - with_sinks)?.exp()?)?;
         let d = by_head(d.narrow(0, chunk.rows.start, chunk.rows.len())?, heads)?;
         let d_weights = d.matmul(&value.t()?)?;
         let mean = (&d_weights * &weights)?.sum_keepdim(2)?;
-        let d_scores = ((d_weights.broadcast_sub(&mean)? * &weights)? * f64::from(heads.scale))?;
+        let mut d_scores = ((d_weights.broadcast_sub(&mean)? * &weights)? * f64::from(heads.scale))?;
+        if let Some(cap) = heads.soft_cap {
+            d_scores = (d_scores * (1.0 - (scores / f64::from(cap))?.sqr()?)?)?;
+        }
         d_queries.push(by_token(&d_scores.matmul(&key)?, heads.query)?);
         add_at(&d_key, chunk.visible(), &by_token(&d_scores.t()?.matmul(&query)?, heads.key)?)?;
         add_at(&d_value, chunk.visible(), &by_token(&weights.t()?.matmul(&d)?, heads.key)?)?;
@@ -112,7 +145,7 @@ pub fn paged(input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionO
         };
         let query = to_f32(&input.query.narrow(0, first, count)?)?.reshape((count, heads.key, (), heads.size))?;
         let mask = mask(&Tensor::new(lengths, device)?, longest, heads)?.reshape((count, 1, 1, ()))?;
-        let scores = (query.matmul(&cached(&input.key)?.t()?)? * f64::from(heads.scale))?.broadcast_add(&mask)?;
+        let scores = scores(&query, &cached(&input.key)?, heads)?.broadcast_add(&mask)?;
         let (log_weights, log_sum_exp) = log_softmax(&scores)?;
         let output = log_weights.exp()?.matmul(&cached(&input.value)?)?;
         Ok((output.reshape((count, ()))?, log_sum_exp.reshape((count, ()))?))
@@ -154,6 +187,20 @@ fn mask(ends: &Tensor, keys: u32, heads: Heads) -> Result<Tensor> {
         Tensor::arange(start, start + keys, ends.device())?.unsqueeze(0)?.broadcast_lt(&ends.unsqueeze(1)?)
     };
     (to_f32(&before(0)?)? - to_f32(&before(heads.window.map_or(keys, |window| window as u32))?)?)?.log()
+}
+
+/// Returns the additive mask `[queries, keys]` of a chunk in block-sparse attention.
+fn sparse_mask(selection: &BlockSelection, chunk: &Segment) -> Result<Tensor> {
+    let blocks = selection.blocks.narrow(0, chunk.rows.start, chunk.rows.len())?;
+    let rows = BlockSelection { blocks, ..*selection }.to_rows()?;
+    let keys = chunk.position() + chunk.rows.len();
+    let mut mask = vec![f32::NEG_INFINITY; rows.len() * keys];
+    for ((position, selected), mask) in (chunk.position()..).zip(&rows).zip(mask.chunks_mut(keys)) {
+        for positions in selection.sparsity.attended(selected, position) {
+            mask[positions].fill(0.0);
+        }
+    }
+    Tensor::from_vec(mask, (rows.len(), keys), selection.blocks.device())
 }
 
 /// Adds consecutive rows of `x` to the given ranges of rows of `sums`.

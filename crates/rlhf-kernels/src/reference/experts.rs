@@ -62,7 +62,10 @@ pub fn route(logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Resu
     }
     let experts = Tensor::new(experts, logits.device())?;
     let chosen = scores.gather(&experts, 1)?;
-    let weights = if routing.normalises { normalise(&chosen)?.0 } else { chosen };
+    let mut weights = if routing.normalises { normalise(&chosen)?.0 } else { chosen };
+    if let Some(scales) = &routing.expert_scales {
+        weights = (weights * scales.index_select(&experts.flatten_all()?, 0)?.reshape(experts.shape())?)?;
+    }
     Ok(Routes { experts, weights: (weights * f64::from(routing.scale))? })
 }
 

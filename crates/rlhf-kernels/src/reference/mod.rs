@@ -3,16 +3,20 @@
 //!
 //! Each operation converts its inputs to float32, computes in float32, and rounds its results.
 
+mod activation;
 pub mod attention;
 pub mod experts;
+mod mamba;
 mod recurrent;
+mod sparse;
+mod streams;
 
 use candle_core::{D, DType, Device, Result, Tensor};
 
-use crate::types::Curve;
 use crate::{
-    Activation, AdamStep, AttentionOutput, DeltaGradients, DeltaInput, DeltaParameterGradients, Divergence, Gradient,
-    Heads, Indices, Kernels, NormGradients, NormKind, NormWeights, PageTables, Qkv, Rope, Rotation, Routes, Routing,
+    Activation, AdamStep, AttentionOutput, BlockSelection, DeltaGradients, DeltaInput, DeltaParameterGradients,
+    Divergence, Filter, Gradient, Heads, IndexerInput, Indices, Kernels, MambaGradients, MambaInput,
+    MambaParameterGradients, NormGradients, NormKind, NormWeights, PageTables, Qkv, Rope, Rotation, Routes, Routing,
     SampleRequest, SampledToken, Scan, Segments, Stack, TokenGradient, TokenStats, TopRequest, TopTokens, Weight,
     require, to_host,
 };
@@ -109,7 +113,7 @@ impl Kernels for Reference {
         }
         let (normalised, _) = standardise(x, norm)?;
         let gain = (&norm.weight + f64::from(norm.offset))?;
-        let mut output = normalised.broadcast_mul(&gain)?;
+        let mut output = normalised.reshape(((), gain.elem_count()))?.broadcast_mul(&gain)?;
         if let Some(bias) = &norm.bias {
             output = output.broadcast_add(bias)?;
         }
@@ -125,15 +129,15 @@ impl Kernels for Reference {
         gradients: NormGradients,
     ) -> Result<()> {
         let (normalised, deviation) = standardise(x, norm)?;
-        let d_output = to_f32(d)?.reshape(normalised.shape())?;
+        let d_output = to_f32(d)?.reshape(((), norm.weight.elem_count()))?;
         if let Some(d_weight) = gradients.weight {
-            self.add_rows(d_weight, &(&d_output * &normalised)?)?;
+            self.add_rows(d_weight, &(&d_output * normalised.reshape(d_output.shape())?)?)?;
         }
         if let Some(d_bias) = gradients.bias {
             self.add_rows(d_bias, &d_output)?;
         }
         let gain = (&norm.weight + f64::from(norm.offset))?;
-        let d_normalised = d_output.broadcast_mul(&gain)?;
+        let d_normalised = d_output.broadcast_mul(&gain)?.reshape(normalised.shape())?;
         let projection = normalised.broadcast_mul(&(&d_normalised * &normalised)?.mean_keepdim(1)?)?;
         let mut d_x =
             (centre(&d_normalised, norm.kind)? - projection)?.broadcast_div(&deviation)?.reshape(d.shape())?;
@@ -144,9 +148,13 @@ impl Kernels for Reference {
     }
 
     fn rotation(&self, rope: &Rope, positions: &Indices) -> Result<Rotation> {
-        let angles = to_f32(positions.tensor(&self.device)?)?.unsqueeze(1)?.broadcast_mul(&rope.frequencies)?;
-        let factor = f64::from(rope.factor);
-        Ok(Rotation { cos: (angles.cos()? * factor)?, sin: (angles.sin()? * factor)?, head_size: rope.head_size })
+        let delayed = || positions.iter().map(|position| position.saturating_sub(rope.delay as u32));
+        let column = |value: &dyn Fn(u32) -> f32| Tensor::from_iter(delayed().map(value), &self.device)?.unsqueeze(1);
+        let angles = column(&|position| position as f32)?.broadcast_mul(&rope.frequencies)?;
+        let factors = column(&|position| rope.factor * rope.temperature.at(position))?;
+        let cos = angles.cos()?.broadcast_mul(&factors)?;
+        let sin = angles.sin()?.broadcast_mul(&factors)?;
+        Ok(Rotation { cos, sin, head_size: rope.head_size })
     }
 
     fn rotate(&self, x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
@@ -168,43 +176,15 @@ impl Kernels for Reference {
     }
 
     fn activate(&self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
-        let input = to_f32(x)?;
-        let mut up = up.map(to_f32).transpose()?;
-        let activated = match activation {
-            Activation::Silu => input.silu()?,
-            Activation::GeluTanh => input.gelu()?,
-            Activation::Sigmoid => sigmoid(&input)?,
-            Activation::Linear(factor) => (input * f64::from(factor))?,
-            Activation::Clamped(limit) => {
-                up = up.map(|up| up.clamp(-limit, limit)? + 1.0).transpose()?;
-                ((input.minimum(limit)? * 1.702)?.silu()? / 1.702)?
-            }
-        };
-        let output = match up {
-            Some(up) => (activated * up)?,
-            None => activated,
-        };
-        output.to_dtype(x.dtype())
+        activation::forward(activation, x, up)
     }
 
     fn activate_backward(&self, activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()> {
-        let Curve { a, b, c, d: intercept, limit, shift } = activation.curve();
-        let unclamped = to_f32(&to_f32(x)?.le(limit)?)?;
-        let x = &to_f32(x)?.minimum(limit)?;
-        let sigmoid = sigmoid(&(x * x.sqr()?.affine(b.into(), a.into())?)?)?;
-        let line = x.affine(c.into(), intercept.into())?;
-        let d_inner = x.sqr()?.affine(3.0 * f64::from(b), a.into())?;
-        let slope = (&sigmoid * (((&line * (1.0 - &sigmoid)?)? * d_inner)? + f64::from(c))?)?;
-        let mut d_x = ((to_f32(d)? * slope)? * unclamped)?;
-        if let Some(up) = up {
-            d_x = (d_x * (to_f32(up)?.clamp(-limit, limit)? + f64::from(shift))?)?;
-            assign(up, &((to_f32(d)? * (line * sigmoid)?)? * to_f32(&to_f32(up)?.abs()?.le(limit)?)?)?)?;
-        }
-        assign(d, &d_x)
+        activation::backward(activation, d, x, up)
     }
 
     fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<AttentionOutput> {
-        attention::forward(input, heads, segments)
+        attention::forward(input, heads, None, segments)
     }
 
     fn attend_backward(
@@ -215,11 +195,51 @@ impl Kernels for Reference {
         heads: Heads,
         segments: &Segments,
     ) -> Result<Qkv> {
-        attention::backward(d, input, output, heads, segments)
+        attention::backward(d, input, output, heads, None, segments)
     }
 
     fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput> {
         attention::paged(input, heads, pages)
+    }
+
+    fn select_blocks(&self, input: &IndexerInput, segments: &Segments) -> Result<BlockSelection> {
+        sparse::select(input, segments)
+    }
+
+    fn select_blocks_paged(&self, input: &IndexerInput, pages: &PageTables) -> Result<BlockSelection> {
+        sparse::select_paged(input, pages)
+    }
+
+    fn attend_sparse(
+        &self,
+        input: &Qkv,
+        heads: Heads,
+        selection: &BlockSelection,
+        segments: &Segments,
+    ) -> Result<AttentionOutput> {
+        attention::forward(input, heads, Some(selection), segments)
+    }
+
+    fn attend_sparse_backward(
+        &self,
+        d: &Tensor,
+        input: &Qkv,
+        output: &AttentionOutput,
+        heads: Heads,
+        selection: &BlockSelection,
+        segments: &Segments,
+    ) -> Result<Qkv> {
+        attention::backward(d, input, output, heads, Some(selection), segments)
+    }
+
+    fn attend_sparse_paged(
+        &self,
+        input: &Qkv,
+        heads: Heads,
+        selection: &BlockSelection,
+        pages: &PageTables,
+    ) -> Result<AttentionOutput> {
+        sparse::attend_paged(input, heads, selection, pages)
     }
 
     fn sink(&self, attended: AttentionOutput, sinks: &Tensor) -> Result<AttentionOutput> {
@@ -265,19 +285,19 @@ impl Kernels for Reference {
         experts::combine_backward(d, x, places, weights)
     }
 
-    fn convolve(&self, x: &Tensor, weight: &Tensor, states: &Tensor, scan: &Scan) -> Result<Tensor> {
-        recurrent::convolve(x, weight, states, scan)
+    fn convolve(&self, x: &Tensor, filter: &Filter, states: &Tensor, scan: &Scan) -> Result<Tensor> {
+        recurrent::convolve(x, filter, states, scan)
     }
 
     fn convolve_backward(
         &self,
         d: &Tensor,
         x: &Tensor,
-        weight: &Tensor,
+        filter: &Filter,
         scan: &Scan,
         d_weight: Gradient,
     ) -> Result<Tensor> {
-        recurrent::convolve_backward(d, x, weight, scan, d_weight)
+        recurrent::convolve_backward(d, x, filter, scan, d_weight)
     }
 
     fn delta_rule(&self, input: &DeltaInput, states: &Tensor, scan: &Scan) -> Result<Tensor> {
@@ -292,6 +312,32 @@ impl Kernels for Reference {
         gradients: DeltaParameterGradients,
     ) -> Result<DeltaGradients> {
         recurrent::delta_rule_backward(d, input, scan, gradients)
+    }
+
+    fn selective_scan(&self, input: &MambaInput, states: &Tensor, scan: &Scan) -> Result<Tensor> {
+        mamba::forward(input, states, scan)
+    }
+
+    fn selective_scan_backward(
+        &self,
+        d: &Tensor,
+        input: &MambaInput,
+        scan: &Scan,
+        gradients: MambaParameterGradients,
+    ) -> Result<MambaGradients> {
+        mamba::backward(d, input, scan, gradients)
+    }
+
+    fn gated_mean(&self, gate: &Tensor, x: &Tensor, streams: usize) -> Result<Tensor> {
+        streams::gated_mean(gate, x, streams)
+    }
+
+    fn broadcast_streams(&self, x: &Tensor, weights: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
+        streams::broadcast(x, weights, residual)
+    }
+
+    fn dot_streams(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
+        streams::dot(x, y)
     }
 
     fn token_stats(&self, logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {
@@ -358,7 +404,7 @@ fn centre(x: &Tensor, kind: NormKind) -> Result<Tensor> {
 
 /// Returns `x` as `[_, norm width]` with a mean square of 1 in each row, and the divisor of each row.
 fn standardise(x: &Tensor, norm: &NormWeights) -> Result<(Tensor, Tensor)> {
-    let centred = centre(&to_f32(x)?.reshape(((), norm.weight.elem_count()))?, norm.kind)?;
+    let centred = centre(&to_f32(x)?.reshape(((), norm.width(x)?))?, norm.kind)?;
     let spread = (centred.sqr()?.mean_keepdim(1)? + f64::from(norm.epsilon))?.sqrt()?;
     Ok((centred.broadcast_div(&spread)?, spread))
 }

@@ -4,35 +4,42 @@
 use candle_core::{DType, Device, Result, Tensor};
 
 use super::{assign, sigmoid, to_f32};
-use crate::recurrent::{UNIT_EPSILON, convolved_sizes};
+use crate::recurrent::{ConvolutionSizes, UNIT_EPSILON};
 use crate::{
-    DeltaGradients, DeltaHeads, DeltaInput, DeltaParameterGradients, Gradient, Predecessor, Scan, require, to_host,
+    DeltaGradients, DeltaHeads, DeltaInput, DeltaParameterGradients, Filter, Gradient, Predecessor, Scan, require,
+    to_host,
 };
 
-fn on_host(x: &Tensor) -> Result<Tensor> {
+pub fn on_host(x: &Tensor) -> Result<Tensor> {
     to_host(&to_f32(x)?)
 }
 
 /// Returns `values` with the rows, device and dtype of `model`.
-fn like(model: &Tensor, values: &Tensor) -> Result<Tensor> {
+pub fn like(model: &Tensor, values: &Tensor) -> Result<Tensor> {
     values.reshape((model.dim(0)?, ()))?.to_device(model.device())?.to_dtype(model.dtype())
 }
 
-fn add_to(gradient: Gradient, term: &Tensor) -> Result<()> {
+pub fn add_to(gradient: Gradient, term: &Tensor) -> Result<()> {
     let Some(gradient) = gradient else { return Ok(()) };
     let term = term.reshape(gradient.shape())?.to_device(gradient.device())?;
     assign(gradient, &(gradient + term)?)
 }
 
+/// Computes in float64, in which adding 1 keeps the digits of a small exponential.
+pub fn softplus(x: &Tensor) -> Result<Tensor> {
+    let x = x.to_dtype(DType::F64)?;
+    to_f32(&(x.relu()? + (x.abs()?.neg()?.exp()? + 1.0)?.log()?)?)
+}
+
 /// The recurrent state on either side of one token.
-struct TokenStates {
-    before: Tensor,
-    after: Tensor,
+pub struct TokenStates {
+    pub before: Tensor,
+    pub after: Tensor,
 }
 
 /// Returns the states of each row. `step` maps the state before a row to the state after it, and `table` has the
 /// initial states, if there are any.
-fn walk(
+pub fn walk(
     scan: &Scan,
     table: Option<&Tensor>,
     shape: &[usize],
@@ -52,7 +59,7 @@ fn walk(
 }
 
 /// Writes the state at the end of each chunk to its row of `table`, if it has one.
-fn store(scan: &Scan, table: &Tensor, states: &[TokenStates]) -> Result<()> {
+pub fn store(scan: &Scan, table: &Tensor, states: &[TokenStates]) -> Result<()> {
     for chunk in &scan.chunks {
         if let Some(index) = chunk.to {
             let state = &states[chunk.rows.end - 1].after;
@@ -64,7 +71,7 @@ fn store(scan: &Scan, table: &Tensor, states: &[TokenStates]) -> Result<()> {
 
 /// Visits the rows from last to first. `step` maps the gradient of the state after a row to that of the state before
 /// it.
-fn walk_back(scan: &Scan, shape: &[usize], mut step: impl FnMut(usize, &Tensor) -> Result<Tensor>) -> Result<()> {
+pub fn walk_back(scan: &Scan, shape: &[usize], mut step: impl FnMut(usize, &Tensor) -> Result<Tensor>) -> Result<()> {
     require!(scan.has_no_cached_state());
     let mut d_states = vec![Tensor::zeros(shape, DType::F32, &Device::Cpu)?; scan.tokens()];
     for row in (0..scan.tokens()).rev() {
@@ -76,33 +83,42 @@ fn walk_back(scan: &Scan, shape: &[usize], mut step: impl FnMut(usize, &Tensor) 
     Ok(())
 }
 
-/// Returns the convolution's states, and each row's window of inputs, `[tokens, taps, channels]`.
-fn windows(x: &Tensor, weight: &Tensor, table: Option<&Tensor>, scan: &Scan) -> Result<(Vec<TokenStates>, Tensor)> {
-    let [tokens, channels, taps] = convolved_sizes(x, weight)?;
+/// Returns the convolution's states, and each row's window of inputs, `[tokens, history + 1, channels]`.
+fn windows(x: &Tensor, filter: &Filter, table: Option<&Tensor>, scan: &Scan) -> Result<(Vec<TokenStates>, Tensor)> {
+    let ConvolutionSizes { tokens, channels, history, .. } = filter.sizes(x)?;
     let x = on_host(x)?;
     let window = |row: usize, state: &Tensor| Tensor::cat(&[state, &x.narrow(0, row, 1)?], 0);
-    let states = walk(scan, table, &[taps - 1, channels], |row, state| window(row, state)?.narrow(0, 1, taps - 1))?;
+    let states = walk(scan, table, &[history, channels], |row, state| window(row, state)?.narrow(0, 1, history))?;
     let windows = (0..tokens).map(|row| window(row, &states[row].before)).collect::<Result<Vec<_>>>()?;
     Ok((states, Tensor::stack(&windows, 0)?))
 }
 
-pub fn convolve(x: &Tensor, weight: &Tensor, table: &Tensor, scan: &Scan) -> Result<Tensor> {
-    let (states, windows) = windows(x, weight, Some(table), scan)?;
-    let output = windows.broadcast_mul(&on_host(weight)?.squeeze(1)?.t()?)?.sum(1)?;
+/// Returns the positions in a window that the taps read.
+fn tap_positions(sizes: ConvolutionSizes) -> Result<Tensor> {
+    Tensor::from_iter((0..sizes.taps).map(|tap| (tap * sizes.dilation) as u32), &Device::Cpu)
+}
+
+pub fn convolve(x: &Tensor, filter: &Filter, table: &Tensor, scan: &Scan) -> Result<Tensor> {
+    let (states, windows) = windows(x, filter, Some(table), scan)?;
+    let tapped = windows.index_select(&tap_positions(filter.sizes(x)?)?, 1)?;
+    let output = tapped.broadcast_mul(&on_host(&filter.weight)?.squeeze(1)?.t()?)?.sum(1)?;
     store(scan, table, &states)?;
     like(x, &output)
 }
 
-pub fn convolve_backward(d: &Tensor, x: &Tensor, weight: &Tensor, scan: &Scan, d_weight: Gradient) -> Result<Tensor> {
-    let [tokens, channels, taps] = convolved_sizes(x, weight)?;
+pub fn convolve_backward(d: &Tensor, x: &Tensor, filter: &Filter, scan: &Scan, d_weight: Gradient) -> Result<Tensor> {
+    let sizes @ ConvolutionSizes { tokens, channels, history, .. } = filter.sizes(x)?;
     let d = on_host(d)?.unsqueeze(1)?;
-    add_to(d_weight, &windows(x, weight, None, scan)?.1.broadcast_mul(&d)?.sum(0)?.t()?)?;
-    let d_windows = d.broadcast_mul(&on_host(weight)?.squeeze(1)?.t()?)?;
+    let positions = tap_positions(sizes)?;
+    let (_, windows) = windows(x, filter, None, scan)?;
+    add_to(d_weight, &windows.index_select(&positions, 1)?.broadcast_mul(&d)?.sum(0)?.t()?)?;
+    let d_tapped = d.broadcast_mul(&on_host(&filter.weight)?.squeeze(1)?.t()?)?;
+    let d_windows = windows.zeros_like()?.index_add(&positions, &d_tapped.contiguous()?, 1)?;
     let mut d_x = Vec::with_capacity(tokens);
-    walk_back(scan, &[taps - 1, channels], |row, d_state| {
+    walk_back(scan, &[history, channels], |row, d_state| {
         let d_window = (d_windows.get(row)? + d_state.pad_with_zeros(0, 1, 0)?)?;
-        d_x.push(d_window.get(taps - 1)?);
-        d_window.narrow(0, 0, taps - 1)
+        d_x.push(d_window.get(history)?);
+        d_window.narrow(0, 0, history)
     })?;
     d_x.reverse();
     like(x, &Tensor::stack(&d_x, 0)?)
@@ -142,8 +158,6 @@ impl DeltaOperands {
         let (query, query_norm) = unit(0)?;
         let (key, key_norm) = unit(1)?;
         let interval = scalars(&input.interval)?.broadcast_add(&scalars(&input.interval_bias)?)?;
-        let exact = interval.to_dtype(DType::F64)?;
-        let softplus = to_f32(&(exact.relu()? + (exact.abs()?.neg()?.exp()? + 1.0)?.log()?)?)?;
         let rate = scalars(&input.log_rate)?.exp()?;
         Ok(Self {
             query,
@@ -151,7 +165,7 @@ impl DeltaOperands {
             query_norm,
             key_norm,
             value: qkv.narrow(1, 2 * heads.key_width(), heads.value_width())?.reshape((tokens, value, 1, ()))?,
-            log_decay: softplus.broadcast_mul(&rate)?.neg()?,
+            log_decay: softplus(&interval)?.broadcast_mul(&rate)?.neg()?,
             strength: sigmoid(&scalars(&input.strength)?)?,
             interval,
             rate,

@@ -83,8 +83,9 @@ fn attention_is_bit_identical_for_any_segments_and_from_the_kv_cache() {
     };
     let pages: Vec<u32> = (0..tokens.div_ceil(PAGE_SIZE) as u32).collect();
     let pages = PageTables { size: PAGE_SIZE, sequences: (1..=tokens).map(|seen| (&pages[..], seen)).collect() };
-    let windows = [None, Some(1), Some(37), Some(300)].map(|window| Heads { window, ..heads });
-    for (kernels, heads) in CpuBf16::all().into_iter().flat_map(|kernels| windows.map(|heads| (kernels, heads))) {
+    let variants = [(None, None), (Some(1), None), (Some(37), None), (Some(300), None), (Some(300), Some(2.0))]
+        .map(|(window, soft_cap)| Heads { window, soft_cap, ..heads });
+    for (kernels, heads) in CpuBf16::all().into_iter().flat_map(|kernels| variants.map(|heads| (kernels, heads))) {
         let [whole, parts] = [cut(&[0, tokens]), cut(&[0, 1, 45, 255, 257, 530, tokens])]
             .map(|segments| widened(&kernels.attend(&input, heads, &segments).unwrap().output));
         assert!(whole == parts, "{kernels:?}");

@@ -4,6 +4,7 @@
 mod bfloat;
 mod divergence;
 mod quantized;
+mod sparse;
 
 use std::sync::Arc;
 
@@ -176,9 +177,10 @@ fn decoding_attends_with_the_bits_of_a_packed_batch_whatever_pages_are_shared() 
     let rng = &mut StdRng::seed_from_u64(1);
     for round in 0..40 {
         let key_heads = rng.random_range(1..3);
-        let size = [8, 20, 64, 96][round % 4];
+        let size = if round < 38 { [8, 20, 64, 96][round % 4] } else { 512 };
         let window = (round % 3 == 0).then(|| rng.random_range(1..200));
-        let heads = Heads { window, ..Heads::new(key_heads * rng.random_range(1..9), key_heads, size) };
+        let soft_cap = (round % 5 == 0).then_some(0.5);
+        let heads = Heads { window, soft_cap, ..Heads::new(key_heads * rng.random_range(1..9), key_heads, size) };
 
         // Each sequence starts with some pages of the first one, and then has pages of its own.
         let tables = Vec::from_iter((0..rng.random_range(1..7)).map(|sequence: u32| {

@@ -4,12 +4,11 @@
 //! computes a partial result and the gradients of its own partition. Between those layers, all ranks compute the same
 //! values.
 
-use std::collections::HashSet;
-
 use anyhow::{Result, ensure};
-use rlhf_kernels::{Activation, Heads, NormKind};
+use rlhf_kernels::{Activation, CacheKind, Heads, NormKind};
 
-use crate::layers::{Adapter, Decoder, DecoderBlock, Embedding, Linear, Norm, RopeTable};
+use crate::arch::lora::{Adaptable, AdaptedModule, AdapterSize, Coverage, Lora};
+use crate::layers::{Adapter, Decoder, DecoderBlock, Embedding, Linear, Norm, RopeTable, Sublayer, Table};
 use crate::names::{LANGUAGE_HEAD, bare};
 use crate::params::form::StoredForm;
 use crate::params::{AxisPartition, Init, ParamId, ParamSpec, ParamSplit};
@@ -33,18 +32,21 @@ pub enum Head {
 pub enum Training {
     Frozen,
     Full,
-    /// Only the LoRA adapters, and the head unless it is a language-model head.
+    /// Only the LoRA adapters, the modules to save, and the head unless it is a language-model head.
     Lora(Lora),
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Lora {
-    pub rank: usize,
-    pub alpha: f64,
-    /// Suffixes of module names, as in peft. `all-linear` selects every linear layer inside the blocks.
-    pub targets: Vec<String>,
-    /// The seed for initializing the adapters.
-    pub seed: u64,
+/// Everything that a model's layers have declared.
+#[derive(Default)]
+pub(crate) struct Declarations {
+    pub specs: Vec<ParamSpec>,
+    /// The caches that decoding needs. Layers refer to them by index.
+    pub caches: Vec<CacheKind>,
+    pub adapted: Vec<AdaptedModule>,
+    /// The prefixes of the bare names of tensors that a checkpoint may have, and that no layer reads.
+    pub unused: Vec<String>,
+    /// The names and the values of int64 tensors that follow from the config. A checkpoint must agree with them.
+    pub derived_buffers: Vec<(String, Vec<u64>)>,
 }
 
 /// The part of a model's config that the layers of every family are built from.
@@ -82,9 +84,8 @@ pub(crate) struct Builder<'a> {
     training: &'a Training,
     /// The index of the block that is being built, and the prefix of its modules' names.
     block: Option<(usize, String)>,
-    specs: Vec<ParamSpec>,
-    /// The names of the linear layers that can have an adapter.
-    linears: Vec<String>,
+    declared: Declarations,
+    adaptable: Vec<Adaptable>,
     ropes: Vec<RopeTable>,
     routers: usize,
 }
@@ -99,8 +100,8 @@ impl<'a> Builder<'a> {
             head,
             training,
             block: None,
-            specs: Vec::new(),
-            linears: Vec::new(),
+            declared: Declarations::default(),
+            adaptable: Vec::new(),
             ropes: Vec::new(),
             routers: 0,
         }
@@ -125,13 +126,20 @@ impl<'a> Builder<'a> {
     pub fn embedding(&mut self, module: &str, positions: Option<&str>) -> Embedding {
         let LayerConfig { vocabulary, context, hidden, .. } = self.config;
         let tokens = self.weight(module, &[vocabulary, hidden]);
-        let parts = self.partition(vocabulary);
         let mut positions = positions.map(|module| self.weight(module, &[context, hidden]));
         // Every rank holds the position embeddings, but only the first adds them.
         if !self.is_leader() {
             positions = None;
         }
-        Embedding { tokens: self.split(tokens, 0, &parts), first_token: parts.start(), positions, scale: 1.0 }
+        Embedding { table: self.table(tokens), positions, scale: 1.0 }
+    }
+
+    /// Makes a parameter an embedding table, whose rows are divided among the tensor-parallel ranks.
+    pub fn table(&mut self, weight: ParamId) -> Table {
+        let spec = &mut self.declared.specs[weight.0];
+        spec.stays_dense = true;
+        let rows = AxisPartition::even(spec.shape[0], self.config.partition.tensor);
+        Table { weight: self.split(weight, 0, &rows), first_row: rows.start() }
     }
 
     /// Completes the decoder by adding its head. A head that is not a language-model head is named `module`.
@@ -141,13 +149,63 @@ impl<'a> Builder<'a> {
         let is_vocabulary_parallel = self.has_language_head() && vocabulary.ranks() > 1;
         let vocabulary = is_vocabulary_parallel.then_some(vocabulary);
         // Every rank computes the full gradient of these parameters, so theirs must not be summed.
-        let norms = blocks.iter().flat_map(DecoderBlock::norms).chain([&norm]).map(|norm| (norm.weight, norm.bias));
+        let norms = blocks.iter().flat_map(DecoderBlock::all_sublayers).flat_map(Sublayer::norms).chain([&norm]);
+        let norms = norms.map(|norm| (norm.weight, norm.bias));
         for (weight, bias) in norms.chain([(head.weight, head.bias)]) {
             for id in bias.into_iter().chain([weight]) {
-                self.specs[id.0].split.has_full_gradient = true;
+                self.declared.specs[id.0].split.has_full_gradient = true;
             }
         }
-        Decoder { embedding, ropes: std::mem::take(&mut self.ropes), blocks, norm, scale: 1.0, head, vocabulary }
+        Decoder {
+            embedding,
+            ropes: std::mem::take(&mut self.ropes),
+            blocks,
+            norm,
+            scale: 1.0,
+            head,
+            vocabulary,
+            per_layer: None,
+            stream_mixer: None,
+            logit_cap: None,
+        }
+    }
+
+    /// Builds layers that every tensor-parallel rank computes whole, along with the whole of their gradients.
+    pub fn replicated<T>(&mut self, build: impl FnOnce(&mut Self) -> T) -> T {
+        self.with_specs(build, |spec| spec.split.has_full_gradient = true)
+    }
+
+    /// Builds layers that make a discrete choice and get no gradient. Their weights are neither trained nor quantized.
+    pub fn untrained<T>(&mut self, build: impl FnOnce(&mut Self) -> T) -> T {
+        self.with_specs(build, |spec| {
+            spec.trainable &= spec.init != Init::Stored;
+            spec.stays_dense = true;
+        })
+    }
+
+    /// Calls `build`, and then `change` with the spec of each parameter that it declared.
+    fn with_specs<T>(&mut self, build: impl FnOnce(&mut Self) -> T, change: impl FnMut(&mut ParamSpec)) -> T {
+        let first = self.declared.specs.len();
+        let built = build(self);
+        self.declared.specs[first..].iter_mut().for_each(change);
+        built
+    }
+
+    /// Declares a cache for decoding, and returns its index.
+    pub fn cache(&mut self, kind: CacheKind) -> usize {
+        self.declared.caches.push(kind);
+        self.declared.caches.len() - 1
+    }
+
+    /// Declares that no layer reads the tensors of this module or name. An export copies them unchanged.
+    pub fn mark_unused(&mut self, name: &str) {
+        self.declared.unused.push(bare(&self.full_name(name)).into());
+    }
+
+    /// Declares an int64 tensor whose values follow from the config.
+    pub fn derived_buffer(&mut self, name: &str, values: Vec<u64>) {
+        self.mark_unused(name);
+        self.declared.derived_buffers.push((self.full_name(name), values));
     }
 
     /// Divides an axis evenly among the tensor-parallel ranks.
@@ -167,7 +225,7 @@ impl<'a> Builder<'a> {
 
     /// Declares a parameter's tensor-parallel partition. By default, every rank holds all of a parameter.
     pub fn split(&mut self, id: ParamId, axis: usize, parts: &AxisPartition) -> ParamId {
-        let split = &mut self.specs[id.0].split;
+        let split = &mut self.declared.specs[id.0].split;
         split.axis = axis;
         split.parts = parts.clone();
         id
@@ -175,9 +233,9 @@ impl<'a> Builder<'a> {
 
     /// Declares a parameter's expert-parallel partition. Call this before [`split`](Self::split).
     pub fn partition_experts(&mut self, ParamId(index): ParamId, experts: &AxisPartition) {
-        let rows = experts.times(self.specs[index].shape[0] / experts.length);
-        self.specs[index].split.parts = self.replicate(rows.local_length());
-        self.specs[index].split.experts = (rows.ranks() > 1).then_some(rows);
+        let rows = experts.times(self.declared.specs[index].shape[0] / experts.length);
+        self.declared.specs[index].split.parts = self.replicate(rows.local_length());
+        self.declared.specs[index].split.experts = (rows.ranks() > 1).then_some(rows);
     }
 
     pub fn has_language_head(&self) -> bool {
@@ -186,16 +244,24 @@ impl<'a> Builder<'a> {
 
     fn head(&mut self, embedding: &Embedding, module: &str) -> Linear {
         let linear = |weight, bias| Linear { weight, bias, inputs_first: false, adapter: None, is_redundant: false };
-        let table = &mut self.specs[embedding.tokens.0];
+        let table = &mut self.declared.specs[embedding.table.weight.0];
         // With tied weights, a checkpoint may store the embedding under the head's name.
         table.alias = Some(LANGUAGE_HEAD);
         let shape = table.shape.clone();
         let vocabulary = table.split.parts.clone();
+        let embedding_name = table.name.clone();
         let outputs = match self.head {
-            Head::Language if self.config.tied => return linear(embedding.tokens, None),
             Head::Language => {
-                let weight = self.weight("lm_head", &shape);
-                return linear(self.split(weight, 0, &vocabulary), None);
+                let adapter_size = self.adapter_size(vec!["lm_head".into()], Coverage::ByName, 1);
+                // As in peft, LoRA on either of two tied modules leaves the other as it is.
+                let is_saved = |name: &str| self.lora().is_some_and(|lora| lora.saves(name));
+                if self.config.tied && adapter_size.is_none() && !is_saved(LANGUAGE_HEAD) && !is_saved(&embedding_name)
+                {
+                    return linear(embedding.table.weight, None);
+                }
+                let mut head = linear(self.weight("lm_head", &shape), None);
+                head.adapter = adapter_size.map(|size| self.adapter("lm_head", &head, size, false));
+                return self.split_outputs(head, &vocabulary);
             }
             Head::Value | Head::Score => 1,
             Head::Labels(labels) => labels,
@@ -205,7 +271,7 @@ impl<'a> Builder<'a> {
         let module = if self.head == Head::Score { "score" } else { module };
         let weight = self.spec(&format!("{module}.weight"), &[outputs, shape[1]], init, trainable);
         // In every family, the head of a sequence classifier such as a reward model has this name, and no bias.
-        self.specs[weight.0].alias = Some("score.weight");
+        self.declared.specs[weight.0].alias = Some("score.weight");
         if self.head == Head::Score {
             return linear(weight, None);
         }
@@ -216,6 +282,10 @@ impl<'a> Builder<'a> {
     /// A column-parallel linear layer: each rank computes its part of the `outputs`.
     pub fn column_parallel(&mut self, module: &str, inputs: usize, outputs: &AxisPartition, bias: bool) -> Linear {
         let linear = self.replicated_linear(module, inputs, outputs.length, bias);
+        self.split_outputs(linear, outputs)
+    }
+
+    pub fn split_outputs(&mut self, linear: Linear, outputs: &AxisPartition) -> Linear {
         self.split(linear.weight, usize::from(linear.inputs_first), outputs);
         if let Some(bias) = linear.bias {
             self.split(bias, 0, outputs);
@@ -239,34 +309,84 @@ impl<'a> Builder<'a> {
 
     /// A linear layer that every rank holds whole.
     pub fn replicated_linear(&mut self, module: &str, inputs: usize, outputs: usize, bias: bool) -> Linear {
-        let inputs_first = self.inputs_first;
-        let name = self.full_name(module);
-        let weight = self.weight(module, &if inputs_first { [inputs, outputs] } else { [outputs, inputs] });
-        let bias = bias.then(|| self.tensor(&format!("{module}.bias"), &[outputs]));
-        let adapter = match self.training {
-            Training::Lora(lora) if lora.targets.iter().any(|target| is_target(&name, target)) => Some(Adapter {
-                a: self.spec(&format!("{module}.lora_A.weight"), &[lora.rank, inputs], Init::Uniform, true),
-                b: self.spec(&format!("{module}.lora_B.weight"), &[outputs, lora.rank], Init::Zeros, true),
-                scale: (lora.alpha / lora.rank as f64) as f32,
-            }),
-            _ => None,
-        };
-        self.linears.push(name);
-        Linear { weight, bias, inputs_first, adapter, is_redundant: false }
+        self.linear(module, [outputs, inputs], bias, Coverage::AnyTarget)
     }
 
-    /// A router's linear layer. It takes no adapter, and is never quantized.
-    pub fn router_linear(&mut self, module: &str, outputs: usize, bias: bool) -> Linear {
-        let weight = self.weight(module, &[outputs, self.config.hidden]);
-        self.specs[weight.0].is_precision_sensitive = true;
+    /// A linear layer of `[outputs, inputs]`, with an adapter if a LoRA target selects it.
+    pub fn linear(&mut self, module: &str, shape: [usize; 2], bias: bool, coverage: Coverage) -> Linear {
+        let mut linear = self.linear_without_adapter(module, shape, bias);
+        let size = self.adapter_size(vec![module.into()], coverage, 1);
+        linear.adapter = size.map(|size| self.adapter(module, &linear, size, false));
+        linear
+    }
+
+    fn linear_without_adapter(&mut self, module: &str, [outputs, inputs]: [usize; 2], bias: bool) -> Linear {
+        let inputs_first = self.inputs_first;
+        let weight = self.weight(module, &if inputs_first { [inputs, outputs] } else { [outputs, inputs] });
         let bias = bias.then(|| self.tensor(&format!("{module}.bias"), &[outputs]));
-        Linear { weight, bias, inputs_first: false, adapter: None, is_redundant: false }
+        Linear { weight, bias, inputs_first, adapter: None, is_redundant: false }
+    }
+
+    /// A router's linear layer, which is never quantized. `peft_module` is its name in transformers 5.
+    pub fn router_linear(&mut self, module: &str, peft_module: &str, outputs: usize, bias: bool) -> Linear {
+        let mut linear = self.linear_without_adapter(module, [outputs, self.config.hidden], bias);
+        self.declared.specs[linear.weight.0].stays_dense = true;
+        let size = self.adapter_size(vec![peft_module.into(), module.into()], Coverage::WithExperts, 1);
+        linear.adapter = size.map(|size| self.adapter(peft_module, &linear, size, true));
+        linear
+    }
+
+    fn lora(&self) -> Option<&'a Lora> {
+        if let Training::Lora(lora) = self.training { Some(lora) } else { None }
+    }
+
+    /// Declares a module that can have an adapter, and returns the size of its adapter if it has one.
+    pub fn adapter_size(&mut self, names: Vec<String>, coverage: Coverage, projections: usize) -> Option<AdapterSize> {
+        let names = names.iter().map(|name| self.full_name(name)).collect();
+        let module = Adaptable { names, coverage, projections };
+        let size = self.lora()?.size_for(&module);
+        self.adaptable.push(module);
+        size
+    }
+
+    /// An adapter for `linear`. `is_parameter` says that peft must target its weight, and not its module.
+    fn adapter(&mut self, module: &str, linear: &Linear, size: AdapterSize, is_parameter: bool) -> Adapter {
+        let Linear { weight, inputs_first, .. } = *linear;
+        let shape = &self.declared.specs[weight.0].shape;
+        let inputs = shape[usize::from(!inputs_first)];
+        let outputs = shape[usize::from(inputs_first)];
+        let a = self.adapter_matrix(&format!("{module}.lora_A.weight"), [size.rank, inputs], Init::Uniform, None);
+        let b = self.adapter_matrix(&format!("{module}.lora_B.weight"), [outputs, size.rank], Init::Zeros, None);
+        let name = self.full_name(module);
+        let parameter = is_parameter.then(|| format!("{name}.weight"));
+        let weights_and_b = vec![[weight, b]];
+        self.add_adapted(AdaptedModule { name, parameter, size, experts: 1, inputs_first, a, weights_and_b });
+        Adapter { a, b, scale: size.scale() }
+    }
+
+    /// One of an adapter's two matrices. `forms` says how it is stored, if not as it is.
+    pub fn adapter_matrix(
+        &mut self,
+        name: &str,
+        shape: [usize; 2],
+        init: Init,
+        forms: Option<Vec<StoredForm>>,
+    ) -> ParamId {
+        let id = self.spec(name, &shape, init, true);
+        if let Some(forms) = forms {
+            self.declared.specs[id.0].forms = forms;
+        }
+        id
+    }
+
+    pub fn add_adapted(&mut self, module: AdaptedModule) {
+        self.declared.adapted.push(module);
     }
 
     pub fn norm(&mut self, module: &str, kind: NormKind, width: usize) -> Norm {
         let weight = self.weight(module, &[width]);
         let bias = (kind == NormKind::Layer).then(|| self.tensor(&format!("{module}.bias"), &[width]));
-        Norm { kind, epsilon: self.config.epsilon, weight, bias, offset: self.norm_offset }
+        Norm { kind, epsilon: self.config.epsilon, weight, bias, offset: self.norm_offset, groups: 1 }
     }
 
     /// Registers a RoPE table, and returns its index among the model's distinct tables.
@@ -289,14 +409,25 @@ impl<'a> Builder<'a> {
     }
 
     pub fn tensor(&mut self, name: &str, shape: &[usize]) -> ParamId {
-        self.spec(name, shape, Init::Stored, *self.training == Training::Full)
+        self.tensor_with_forms(name, shape, vec![StoredForm::Plain])
+    }
+
+    /// A parameter that is filled with `value`, and is in no checkpoint.
+    pub fn constant(&mut self, name: &str, shape: &[usize], value: f32) -> ParamId {
+        let id = self.spec(name, shape, Init::Constant(value), false);
+        self.declared.specs[id.0].forms = vec![StoredForm::Unstored];
+        id
     }
 
     /// A parameter that a checkpoint may store in any of these forms.
     pub fn tensor_with_forms(&mut self, name: &str, shape: &[usize], forms: Vec<StoredForm>) -> ParamId {
-        let id =
-            self.spec(name, shape, Init::Stored, *self.training == Training::Full && forms != [StoredForm::Buffer]);
-        self.specs[id.0].forms = forms;
+        let is_trained = match self.training {
+            Training::Frozen => false,
+            Training::Full => forms != [StoredForm::Buffer],
+            Training::Lora(lora) => lora.saves(&self.full_name(name)),
+        };
+        let id = self.spec(name, shape, Init::Stored, is_trained);
+        self.declared.specs[id.0].forms = forms;
         id
     }
 
@@ -311,7 +442,7 @@ impl<'a> Builder<'a> {
         let forms = vec![StoredForm::Plain];
         let unit = self.block.as_ref().map_or(self.config.layers, |(layer, _)| *layer);
         let split = ParamSplit { experts: None, axis: 0, parts: self.replicate(shape[0]), has_full_gradient: false };
-        self.specs.push(ParamSpec {
+        self.declared.specs.push(ParamSpec {
             name,
             alias: None,
             shape,
@@ -320,38 +451,30 @@ impl<'a> Builder<'a> {
             init,
             trainable,
             unit,
-            is_precision_sensitive: false,
+            stays_dense: false,
             quantization: None,
         });
-        ParamId(self.specs.len() - 1)
+        ParamId(self.declared.specs.len() - 1)
     }
 
-    /// Checks the tensor-parallel size and the LoRA targets against the model, and returns the parameters' specs.
-    pub fn finish(self) -> Result<Vec<ParamSpec>> {
+    /// Checks the tensor-parallel size and the LoRA settings against the model, and returns the declarations.
+    pub fn finish(self) -> Result<Declarations> {
         let ranks = self.config.partition.tensor.ranks;
         for (what, size) in [("vocabulary", Some(self.config.vocabulary)), ("experts' width", self.expert_width)] {
             let size = size.unwrap_or(ranks);
             ensure!(size >= ranks, "the model's {what} of {size} is too small to split over {ranks} ranks");
         }
-        let Training::Lora(lora) = self.training else { return Ok(self.specs) };
-        let mut seen = HashSet::new();
-        let names = self.linears.iter().filter_map(|module| module.rsplit('.').next());
-        let known = names.filter(|name| seen.insert(*name)).collect::<Vec<_>>().join(", ");
-        let note = if self.routers > 0 { ". Routers and their experts take no adapters" } else { "" };
-        for target in &lora.targets {
-            let matches = self.linears.iter().any(|module| is_target(module, target));
+        let Some(lora) = self.lora() else { return Ok(self.declared) };
+        let stored = Vec::from_iter(self.declared.specs.iter().filter(|spec| spec.init == Init::Stored));
+        let names = Vec::from_iter(stored.iter().map(|spec| spec.name.as_str()));
+        lora.check_names(&self.adaptable, &names, self.has_language_head())?;
+        for spec in stored.into_iter().filter(|spec| lora.saves(&spec.name)) {
             ensure!(
-                matches,
-                "the LoRA target module `{target}` is not in this model; use all-linear, or {known}{note}"
+                spec.trainable && spec.forms == [StoredForm::Plain],
+                "a module to save contains `{}`, which cannot be trained whole beside an adapter; name smaller modules",
+                spec.name
             );
         }
-        Ok(self.specs)
+        Ok(self.declared)
     }
-}
-
-fn is_target(module: &str, target: &str) -> bool {
-    // The prefix of an adapter's module names depends on the model class that peft trained it with.
-    target == "all-linear"
-        || bare(module) == bare(target)
-        || module.strip_suffix(target).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }

@@ -1,12 +1,12 @@
 //! The layers that most families share, under Llama's module names.
 
 use anyhow::{Context, Result, ensure};
-use rlhf_kernels::{Heads, NormKind};
+use rlhf_kernels::{CacheKind, Heads, NormKind};
 
-use crate::arch::builder::{Builder, LayerConfig};
+use crate::arch::builder::Builder;
 use crate::arch::config::ModelConfig;
 use crate::layers::{
-    Attention, CoreAttention, Decoder, DecoderBlock, FeedForward, Mixer, Mlp, Norm, PostOp, Projection, RopeTable,
+    Attention, Convolution, CoreAttention, Decoder, DecoderBlock, Layer, Mlp, Norm, PostOp, Projection, RopeTable,
     Sublayer,
 };
 use crate::params::{AxisPartition, ParamId};
@@ -31,6 +31,12 @@ pub struct AttentionSpec<'a> {
     pub is_rope_interleaved: bool,
     /// The name of the output projection, if it is not `o_proj`.
     pub output: Option<&'a str>,
+    /// The name of the layer's module, if it is not `self_attn`.
+    pub module: Option<&'a str>,
+    /// The layer's heads on all ranks together, if they are not the model's.
+    pub heads: Option<Heads>,
+    /// Whether the values are the keys before their norm, with no projection of their own.
+    pub values_are_keys: bool,
 }
 
 pub const QK_NORMS: Option<[&str; 2]> = Some(["q_norm", "k_norm"]);
@@ -46,9 +52,23 @@ impl<'a> AttentionSpec<'a> {
         Ok(Self { qkv_bias: bias, output_bias: bias, ..Self::new(rope) })
     }
 
-    pub fn build(self, b: &mut Builder) -> Mixer {
-        let LayerConfig { context, heads, all_heads, .. } = b.config;
-        let name = |module: &str| format!("self_attn.{module}");
+    pub fn build(self, b: &mut Builder) -> Layer {
+        Layer::Attention(self.build_attention(b).into())
+    }
+
+    /// Returns this rank's heads of the layer.
+    pub fn local_heads(self, b: &Builder) -> Heads {
+        let all = self.heads.unwrap_or(b.config.all_heads);
+        let queries = b.partition(all.query);
+        let window = self.window.filter(|&window| window < b.config.context);
+        Heads { query: queries.local_length(), key: queries.kv_heads(all.key).local_length(), window, ..all }
+    }
+
+    pub fn build_attention(self, b: &mut Builder) -> Attention {
+        let all_heads = self.heads.unwrap_or(b.config.all_heads);
+        let heads = self.local_heads(b);
+        let parent = self.module.unwrap_or("self_attn");
+        let name = |module: &str| format!("{parent}.{module}");
         let query_heads = b.partition(all_heads.query);
         let query = query_heads.times(heads.size);
         let key = query_heads.kv_heads(all_heads.key).times(heads.size);
@@ -60,23 +80,23 @@ impl<'a> AttentionSpec<'a> {
             outputs[0] = b.replicate(query.length);
             outputs[1] = b.replicate(key.length);
         }
-        let modules = if self.is_fused { &["qkv_proj"][..] } else { &["q_proj", "k_proj", "v_proj"] };
-        let projection = b.projection("self_attn", modules, &outputs, self.qkv_bias);
+        let results = if self.values_are_keys { 2 } else { 3 };
+        let modules = if self.is_fused { &["qkv_proj"][..] } else { &["q_proj", "k_proj", "v_proj"][..results] };
+        let projection = b.projection(parent, modules, &outputs[..results], self.qkv_bias);
         let norm_widths = if self.norms_span_heads { [query.length, key.length] } else { [heads.size; 2] };
         let attend = CoreAttention {
-            heads: Heads { window: self.window.filter(|&window| window < context), ..heads },
             norms: self
                 .norms
                 .map(|modules| [0, 1].map(|index| b.norm(&name(modules[index]), NormKind::Rms, norm_widths[index]))),
             local_columns: own,
             rope: self.rope.map(|rope| b.rope(rope)),
             sinks: self.has_sinks.then(|| b.partitioned_tensor("self_attn.sinks", &query_heads, &[])),
-            is_latent: false,
+            ..CoreAttention::new(heads, b.cache(CacheKind::Pages(heads)))
         };
         let output = b.row_parallel(&name(self.output.unwrap_or("o_proj")), &query, self.output_bias);
         let interleaved_rotary_size =
             self.rope.filter(|_| self.is_rope_interleaved).map(|rope| 2 * rope.frequencies.len());
-        Mixer::Attention(Attention { projection, is_gated: self.is_gated, interleaved_rotary_size, attend, output })
+        Attention { is_gated: self.is_gated, interleaved_rotary_size, ..Attention::new(projection, attend, output) }
     }
 }
 
@@ -103,6 +123,11 @@ impl Builder<'_> {
     /// An RMSNorm over the hidden dimension.
     pub fn rms_norm(&mut self, module: &str) -> Norm {
         self.norm(module, NormKind::Rms, self.config.hidden)
+    }
+
+    /// An RMSNorm of each of several residual streams, with separate weights for each.
+    pub fn stream_norm(&mut self, module: &str, streams: usize) -> Norm {
+        Norm { groups: streams, ..self.norm(module, NormKind::Rms, streams * self.config.hidden) }
     }
 
     /// A parameter whose first axis is partitioned as `rows`, and whose other axes have this `shape`.
@@ -135,35 +160,54 @@ impl Builder<'_> {
         self.mlp_with_names(parent, &["gate_proj", "up_proj", "down_proj"], width, bias)
     }
 
-    /// Llama's feed-forward layer.
-    pub fn dense_mlp(&mut self, bias: bool) -> FeedForward {
-        FeedForward::Dense(self.mlp("mlp", self.config.intermediate, bias))
+    /// An MLP with no gate. `modules` names its two layers.
+    pub fn ungated_mlp(&mut self, parent: &str, [up, down]: [&str; 2], width: usize, bias: bool) -> Mlp {
+        let projection = self.projection(parent, &[up], &[self.partition(width)], bias);
+        let down = self.row_parallel(&format!("{parent}.{down}"), &self.partition(width), bias);
+        Mlp { activation: self.config.activation, projection, down }
     }
 
-    /// Half of a block: a layer with an optional norm `before` it and `after` it.
-    pub fn sublayer<Layer>(
+    /// A causal convolution with `weight [channels, 1, taps]`, and its cache. A recurrence that follows it keeps
+    /// `state_width` floats in the same cache.
+    pub fn convolution(
+        &mut self,
+        weight: ParamId,
+        [channels, taps, dilation]: [usize; 3],
+        state_width: usize,
+    ) -> Convolution {
+        let cache = self.cache(CacheKind::State([(taps - 1) * dilation * channels, state_width]));
+        Convolution { weight, bias: None, channels, dilation, cache }
+    }
+
+    /// Llama's feed-forward layer.
+    pub fn dense_mlp(&mut self, bias: bool) -> Layer {
+        Layer::Mlp(self.mlp("mlp", self.config.intermediate, bias))
+    }
+
+    /// A layer with an optional norm `before` it and `after` it.
+    pub fn sublayer(
         &mut self,
         before: Option<&str>,
         layer: impl FnOnce(&mut Self) -> Layer,
         after: Option<&str>,
-    ) -> Sublayer<Layer> {
+    ) -> Sublayer {
         let before = before.map(|module| self.rms_norm(module));
         let layer = layer(self);
         let after = match after {
             Some(module) => PostOp::Norm(self.rms_norm(module)),
             None => PostOp::Scale(1.0),
         };
-        Sublayer { before, layer, after }
+        Sublayer { after, ..Sublayer::new(before, layer) }
     }
 
     /// Llama's pre-norm block.
     pub fn block(
         &mut self,
-        mixer: impl FnOnce(&mut Self) -> Mixer,
-        feed_forward: impl FnOnce(&mut Self) -> FeedForward,
+        mixer: impl FnOnce(&mut Self) -> Layer,
+        feed_forward: impl FnOnce(&mut Self) -> Layer,
     ) -> Result<DecoderBlock> {
         let mixer = self.sublayer(Some("input_layernorm"), mixer, None);
-        Ok(DecoderBlock { mixer, feed_forward: self.sublayer(Some("post_attention_layernorm"), feed_forward, None) })
+        Ok(DecoderBlock::new([mixer, self.sublayer(Some("post_attention_layernorm"), feed_forward, None)]))
     }
 
     /// A whole decoder whose final norm is named `norm`. `block` builds the block with each index.

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use rlhf_kernels::{Activation, CacheKind, Heads};
 use serde_json::{Map, Value};
 
-use crate::arch::builder::{Builder, Head, LayerConfig, Training};
+use crate::arch::builder::{Builder, Declarations, Head, LayerConfig, Training};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
 use crate::layers::Decoder;
@@ -16,6 +16,8 @@ use crate::ranks::ModelPartition;
 #[derive(Debug)]
 pub(crate) struct Family {
     pub model_type: &'static str,
+    /// The `model_type` of its `text_config`, if that tells it from another family with the same `model_type`.
+    pub text_model_type: Option<&'static str>,
     /// The start of the family's class names in transformers.
     pub class_prefix: &'static str,
     /// The rest of the name of its language-model class.
@@ -68,8 +70,10 @@ pub struct ModelConfig {
     pub(crate) tied: bool,
     /// Whether the checkpoint is in bfloat16 or float16.
     pub(crate) stored_in_half: bool,
-    /// The kind of cache that each layer uses.
+    /// The caches that the layers use in decoding.
     pub(crate) caches: Vec<CacheKind>,
+    /// The prefixes of the names of the tensors that the layers leave unread.
+    unread: Vec<String>,
     /// The number of MoE layers.
     pub routers: usize,
     /// The number of experts in each MoE layer.
@@ -114,6 +118,7 @@ impl Family {
     ) -> Self {
         Self {
             model_type,
+            text_model_type: None,
             class_prefix,
             language_class_suffix: "ForCausalLM",
             defaults,
@@ -193,6 +198,7 @@ impl Family {
             tied,
             stored_in_half: given.is_stored_in_half()? || fields.is_stored_in_half()?,
             caches: Vec::new(),
+            unread: Vec::new(),
             routers: 0,
             experts: 0,
             json: given.0.clone(),
@@ -219,8 +225,9 @@ impl ModelConfig {
         let query = queries.local_length();
         let key = queries.kv_heads(self.all_heads.key).local_length();
         let mut config = Self { heads: Heads { query, key, ..self.all_heads }, partition, ..self.clone() };
-        let (decoder, _) = config.build_decoder(Head::Language, &Training::Frozen)?;
-        config.caches = decoder.blocks.iter().map(|block| block.mixer.layer.cache()).collect();
+        let (decoder, declared) = config.declare(Head::Language, &Training::Frozen)?;
+        config.caches = declared.caches;
+        config.unread = declared.unused;
         config.routers = decoder.routers().count();
         config.experts = decoder.routers().last().map_or(0, |router| router.experts);
         Ok(config)
@@ -248,7 +255,18 @@ impl ModelConfig {
 
     /// The length of the sliding window, if any layer has one.
     pub(crate) fn window(&self) -> Option<usize> {
-        self.caches.iter().find_map(|cache| if let CacheKind::Window(window) = cache { Some(*window) } else { None })
+        self.caches.iter().find_map(|cache| cache.window())
+    }
+
+    /// The distinct heads of this rank's attention layers and indexers.
+    pub fn attention_heads(&self) -> Vec<Heads> {
+        let mut distinct = Vec::new();
+        for heads in self.caches.iter().filter_map(|cache| cache.heads()) {
+            if !distinct.contains(&heads) {
+                distinct.push(heads);
+            }
+        }
+        distinct
     }
 
     pub fn model_type(&self) -> &'static str {
@@ -258,6 +276,7 @@ impl ModelConfig {
     /// The name prefixes of the tensors that are not loaded, and that an export copies unchanged.
     pub(crate) fn unused_prefixes(&self) -> Result<Vec<String>> {
         let mut prefixes = Vec::from_iter(self.family.carried.iter().map(ToString::to_string));
+        prefixes.extend_from_slice(&self.unread);
         // DeepSeek stores its multi-token prediction layers after the ordinary ones.
         let mtp_layers = self.fields().count("num_nextn_predict_layers")?.unwrap_or(0).min(MAX_LAYERS);
         prefixes.extend((0..mtp_layers).map(|layer| format!("layers.{}.", self.layers + layer)));
@@ -266,6 +285,12 @@ impl ModelConfig {
 
     /// Builds the decoder's layers, and returns them with the specs of their parameters. No weights are allocated.
     pub(crate) fn build_decoder(&self, head: Head, training: &Training) -> Result<(Decoder, Vec<ParamSpec>)> {
+        let (decoder, declared) = self.declare(head, training)?;
+        Ok((decoder, declared.specs))
+    }
+
+    /// Like [`build_decoder`](Self::build_decoder), but returns everything that the layers have declared.
+    pub(crate) fn declare(&self, head: Head, training: &Training) -> Result<(Decoder, Declarations)> {
         let layer_config = LayerConfig {
             module: self.family.module,
             vocabulary: self.vocabulary,

@@ -2,18 +2,16 @@
 //! experts with group-limited routing.
 
 use anyhow::{Result, ensure};
-use rlhf_kernels::{Heads, NormKind, Routing, Scoring};
+use rlhf_kernels::{CacheKind, Heads, NormKind, Routing, Scoring};
 use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
 use crate::arch::config::{Family, Hyperparameters, ModelConfig};
 use crate::arch::experts::MoeSpec;
 use crate::arch::fields::Fields;
+use crate::arch::lora::Coverage;
 use crate::arch::rope;
-use crate::layers::{
-    CoreAttention, Decoder, Experts, FeedForward, LatentAttention, LatentSizes, Mixer, Norm, RopeTable,
-};
-use crate::params::form::StoredForm;
+use crate::layers::{CoreAttention, Decoder, Experts, LatentAttention, LatentSizes, Layer, Norm, RopeTable};
 
 pub const FAMILY: Family = Family { read, ..Family::new("deepseek_v3", "DeepseekV3", defaults, build) };
 
@@ -65,13 +63,12 @@ pub fn build_with(config: &ModelConfig, b: &mut Builder, is_dense: impl Fn(usize
     })
 }
 
-/// Returns the function that builds a layer of routed and shared experts.
-pub fn read_experts(fields: Fields) -> Result<impl Fn(&mut Builder) -> FeedForward> {
+/// Reads experts with sigmoid scores, a routing bias and group-limited routing.
+pub fn read_routed_experts(fields: Fields) -> Result<MoeSpec> {
     fields.require_value("scoring_func", "sigmoid")?;
     fields.require_value("topk_method", "noaux_tc")?;
-    fields.require_value("moe_layer_freq", 1)?;
-    let mut experts = MoeSpec::read(fields, ["n_routed_experts", "num_local_experts"], "moe_intermediate_size")?;
-    experts.routing = Routing {
+    let experts = MoeSpec::read(fields, ["n_routed_experts", "num_local_experts"], "moe_intermediate_size")?;
+    let routing = Routing {
         scoring: Scoring::Sigmoid,
         normalises: fields.is_on("norm_topk_prob")?,
         scale: fields.required_number("routed_scaling_factor")? as f32,
@@ -80,21 +77,26 @@ pub fn read_experts(fields: Fields) -> Result<impl Fn(&mut Builder) -> FeedForwa
         ..experts.routing
     };
     ensure!(
-        experts.routing.is_valid_for(experts.count),
+        routing.is_valid_for(experts.count),
         "`n_group` and `topk_group` do not suit its {} experts",
         experts.count
     );
+    Ok(MoeSpec { routing, has_routing_bias: true, ..experts })
+}
+
+/// Returns the function that builds a layer of routed and shared experts.
+pub fn read_experts(fields: Fields) -> Result<impl Fn(&mut Builder) -> Layer> {
+    fields.require_value("moe_layer_freq", 1)?;
+    let experts = read_routed_experts(fields)?;
     let shared = fields.required_size("n_shared_experts")?;
     Ok(move |b: &mut Builder| {
-        let mut layer = experts.build(b);
-        layer.router.bias =
-            Some(b.tensor_with_forms("mlp.gate.e_score_correction_bias", &[experts.count], vec![StoredForm::Buffer]));
+        let layer = experts.build(b);
         Experts { shared: Some(b.mlp("mlp.shared_experts", shared * experts.width, false)), ..layer }.into()
     })
 }
 
 /// An MLA layer. `rank` is the rank of the query's low-rank projection, if it has one.
-fn attention(b: &mut Builder, sizes: LatentSizes, rank: Option<usize>, rope: &RopeTable, bias: bool) -> Mixer {
+fn attention(b: &mut Builder, sizes: LatentSizes, rank: Option<usize>, rope: &RopeTable, bias: bool) -> Layer {
     let LatentSizes { heads, latent, plain, rotated, value, .. } = sizes;
     let hidden = b.config.hidden;
     let heads = b.partition(heads);
@@ -104,21 +106,17 @@ fn attention(b: &mut Builder, sizes: LatentSizes, rank: Option<usize>, rope: &Ro
         (b.replicated_linear("self_attn.q_a_proj", hidden, rank, bias), norm(b, "self_attn.q_a_layernorm", rank))
     };
     let query = if rank.is_some() { "self_attn.q_b_proj" } else { "self_attn.q_proj" };
-    Mixer::Latent(Box::new(LatentAttention {
-        sizes: LatentSizes { heads: heads.local_length(), ..sizes },
-        query_down: rank.map(query_down),
-        query: b.column_parallel(query, rank.unwrap_or(hidden), &heads.times(plain + rotated), false),
-        kv_down: b.replicated_linear("self_attn.kv_a_proj_with_mqa", hidden, latent + rotated, bias),
-        latent_norm: norm(b, "self_attn.kv_a_layernorm", latent),
-        kv_up: b.partitioned_tensor("self_attn.kv_b_proj.weight", &heads.times(plain + value), &[latent]),
-        attend: CoreAttention {
-            heads: b.config.heads,
-            norms: None,
-            local_columns: None,
-            rope: Some(b.rope(rope)),
-            sinks: None,
-            is_latent: true,
-        },
-        output: b.row_parallel("self_attn.o_proj", &heads.times(value), bias),
-    }))
+    let query_down = rank.map(query_down);
+    let query = b.column_parallel(query, rank.unwrap_or(hidden), &heads.times(plain + rotated), false);
+    let kv_down = b.replicated_linear("self_attn.kv_a_proj_with_mqa", hidden, latent + rotated, bias);
+    let latent_norm = norm(b, "self_attn.kv_a_layernorm", latent);
+    let sizes = LatentSizes { heads: heads.local_length(), ..sizes };
+    let outputs = heads.times(plain + value);
+    let kv_up = b.linear("self_attn.kv_b_proj", [outputs.length, latent], false, Coverage::WithExperts);
+    let [key_up, value_up] = sizes.split_by_head(&b.split_outputs(kv_up, &outputs));
+    let attend = CoreAttention::new(b.config.heads, b.cache(CacheKind::Keys(b.config.heads)));
+    let attend = CoreAttention { rope: Some(b.rope(rope)), is_latent: true, ..attend };
+    let output = b.row_parallel("self_attn.o_proj", &heads.times(value), bias);
+    let layer = LatentAttention { sizes, query_down, query, kv_down, latent_norm, key_up, value_up, attend, output };
+    Layer::Latent(layer.into())
 }

@@ -88,6 +88,17 @@ impl<'a> Fields<'a> {
         Ok(kinds.iter().map(|kind| kind == other).collect())
     }
 
+    /// A copy in which `layer_types` has the type `new` in place of `old`.
+    pub fn with_layer_type_renamed(self, old: &str, new: &str) -> Map<String, Value> {
+        let mut copy = self.0.clone();
+        if let Some(Value::Array(kinds)) = copy.get_mut("layer_types") {
+            for kind in kinds.iter_mut().filter(|kind| **kind == old) {
+                *kind = new.into();
+            }
+        }
+        copy
+    }
+
     /// A size that may be given under either of two names.
     pub fn aliased_size(self, key: &str, alias: &str) -> Result<usize> {
         let size = self.size(key)?;
@@ -128,7 +139,9 @@ impl<'a> Fields<'a> {
         match self.text(key)?.unwrap_or(default) {
             "silu" | "swish" => Ok(Activation::Silu),
             "gelu_new" | "gelu_pytorch_tanh" => Ok(Activation::GeluTanh),
-            other => bail!("`{key}` is `{other}`, which is not supported; silu and gelu_new are"),
+            "relu" => Ok(Activation::Relu),
+            "relu2" => Ok(Activation::ReluSquared),
+            other => bail!("`{key}` is `{other}`, which is not supported; silu, gelu_new, relu and relu2 are"),
         }
     }
 

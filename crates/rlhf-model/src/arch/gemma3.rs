@@ -2,15 +2,14 @@
 //! is `1 + weight`.
 
 use anyhow::Result;
-use rlhf_kernels::Heads;
 use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
 use crate::arch::common::{AttentionSpec, QK_NORMS};
 use crate::arch::config::{Family, Hyperparameters, ModelConfig};
 use crate::arch::fields::Fields;
-use crate::arch::rope;
-use crate::layers::{Decoder, DecoderBlock};
+use crate::arch::{gemma2, rope};
+use crate::layers::Decoder;
 
 pub const FAMILY: Family = Family { read, ..Family::new("gemma3_text", "Gemma3", defaults, build) };
 
@@ -32,10 +31,7 @@ fn defaults() -> Value {
 fn read(fields: Fields) -> Result<Hyperparameters> {
     fields.require_value("attn_logit_softcapping", Value::Null)?;
     fields.require_value("final_logit_softcapping", Value::Null)?;
-    fields.require_flag("use_bidirectional_attention", false)?;
-    let sizes = Hyperparameters::read(Fields(&fields.with([("hidden_act", Value::Null)])))?;
-    let heads = Heads { scale: fields.required_number("query_pre_attn_scalar")?.powf(-0.5) as f32, ..sizes.heads };
-    Ok(Hyperparameters { heads, activation: fields.activation("hidden_activation", "gelu_pytorch_tanh")?, ..sizes })
+    gemma2::read(fields)
 }
 
 fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
@@ -45,19 +41,10 @@ fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     let windows =
         config.windows(Some(fields.required_size("sliding_window")?), |layer| !(layer + 1).is_multiple_of(pattern))?;
     b.norm_offset = 1.0;
-    let mut decoder = b.decoder(|b, layer| {
+    gemma2::decoder(config, b, |b, layer| {
         let window = windows[layer];
         let rope = ropes.for_layer(window);
         let attention = AttentionSpec { window, norms: QK_NORMS, ..AttentionSpec::read(config, rope)? };
-        Ok(DecoderBlock {
-            mixer: b.sublayer(Some("input_layernorm"), |b| attention.build(b), Some("post_attention_layernorm")),
-            feed_forward: b.sublayer(
-                Some("pre_feedforward_layernorm"),
-                |b| b.dense_mlp(false),
-                Some("post_feedforward_layernorm"),
-            ),
-        })
-    })?;
-    decoder.embedding.scale = (config.hidden as f32).sqrt();
-    Ok(decoder)
+        Ok(gemma2::block(b, |b| attention.build(b)))
+    })
 }

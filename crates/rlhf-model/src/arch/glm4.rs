@@ -7,7 +7,7 @@ use crate::arch::builder::Builder;
 use crate::arch::common::AttentionSpec;
 use crate::arch::config::{Family, ModelConfig};
 use crate::arch::rope;
-use crate::layers::{Decoder, DecoderBlock, FeedForward};
+use crate::layers::{Decoder, DecoderBlock, Layer};
 
 pub const FAMILY: Family = Family::new("glm4", "Glm4", defaults, build);
 
@@ -27,12 +27,12 @@ fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
         ..AttentionSpec::new(&rope)
     };
     let mlp = |b: &mut Builder| {
-        FeedForward::Dense(b.mlp_with_names("mlp", &["gate_up_proj", "down_proj"], config.intermediate, false))
+        Layer::Mlp(b.mlp_with_names("mlp", &["gate_up_proj", "down_proj"], config.intermediate, false))
     };
     b.decoder(|b, _| {
-        Ok(DecoderBlock {
-            mixer: b.sublayer(Some("input_layernorm"), |b| attention.build(b), Some("post_self_attn_layernorm")),
-            feed_forward: b.sublayer(Some("post_attention_layernorm"), mlp, Some("post_mlp_layernorm")),
-        })
+        Ok(DecoderBlock::new([
+            b.sublayer(Some("input_layernorm"), |b| attention.build(b), Some("post_self_attn_layernorm")),
+            b.sublayer(Some("post_attention_layernorm"), mlp, Some("post_mlp_layernorm")),
+        ]))
     })
 }

@@ -2,13 +2,13 @@
 //! `[inputs, outputs]`.
 
 use anyhow::{Result, ensure};
-use rlhf_kernels::{Heads, NormKind};
+use rlhf_kernels::{CacheKind, Heads, NormKind};
 use serde_json::json;
 
 use crate::arch::builder::Builder;
 use crate::arch::config::{Family, Hyperparameters, ModelConfig};
 use crate::arch::fields::Fields;
-use crate::layers::{Attention, CoreAttention, Decoder, DecoderBlock, FeedForward, Mixer, Mlp, PostOp, Sublayer};
+use crate::layers::{Attention, CoreAttention, Decoder, DecoderBlock, Layer, Sublayer};
 
 pub const FAMILY: Family = Family {
     language_class_suffix: "LMHeadModel",
@@ -38,43 +38,23 @@ fn read(given: Fields) -> Result<Hyperparameters> {
 }
 
 fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
-    let ModelConfig { hidden, intermediate, heads, all_heads, activation, .. } = *config;
+    let ModelConfig { hidden, intermediate, heads, all_heads, .. } = *config;
     let norm = |b: &mut Builder, module: &str| b.norm(module, NormKind::Layer, hidden);
     config.uniform_window(None)?;
     b.inputs_first = true;
     let embedding = b.embedding("transformer.wte", Some("transformer.wpe"));
     ensure!(all_heads.query_width() == hidden, "`n_head` does not divide `n_embd`");
     let head_columns = b.partition(all_heads.query).times(heads.size);
-    let inner = b.partition(intermediate);
     let blocks = b.blocks("transformer.h", |b, _| {
-        let mixer = Sublayer {
-            before: Some(norm(b, "ln_1")),
-            layer: Mixer::Attention(Attention {
-                projection: b.projection("attn", &["c_attn"], &vec![head_columns.clone(); 3], true),
-                is_gated: false,
-                interleaved_rotary_size: None,
-                attend: CoreAttention {
-                    heads,
-                    norms: None,
-                    local_columns: None,
-                    rope: None,
-                    sinks: None,
-                    is_latent: false,
-                },
-                output: b.row_parallel("attn.c_proj", &head_columns, true),
-            }),
-            after: PostOp::Scale(1.0),
-        };
-        let feed_forward = Sublayer {
-            before: Some(norm(b, "ln_2")),
-            layer: FeedForward::Dense(Mlp {
-                activation,
-                projection: b.projection("mlp", &["c_fc"], std::slice::from_ref(&inner), true),
-                down: b.row_parallel("mlp.c_proj", &inner, true),
-            }),
-            after: PostOp::Scale(1.0),
-        };
-        Ok(DecoderBlock { mixer, feed_forward })
+        let attention_norm = norm(b, "ln_1");
+        let projection = b.projection("attn", &["c_attn"], &vec![head_columns.clone(); 3], true);
+        let attend = CoreAttention::new(heads, b.cache(CacheKind::Pages(heads)));
+        let attention = Attention::new(projection, attend, b.row_parallel("attn.c_proj", &head_columns, true));
+        let mixer = Sublayer::new(Some(attention_norm), Layer::Attention(attention.into()));
+        let mlp_norm = norm(b, "ln_2");
+        let mlp = b.ungated_mlp("mlp", ["c_fc", "c_proj"], intermediate, true);
+        let feed_forward = Sublayer::new(Some(mlp_norm), Layer::Mlp(mlp));
+        Ok(DecoderBlock::new([mixer, feed_forward]))
     })?;
     let norm = norm(b, "transformer.ln_f");
     Ok(b.assemble(embedding, blocks, norm, "classifier"))

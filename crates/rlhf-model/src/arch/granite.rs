@@ -11,7 +11,7 @@ use crate::arch::config::{Family, Hyperparameters, ModelConfig};
 use crate::arch::experts::{ExpertStorage, MoeSpec};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
-use crate::layers::{Decoder, FeedForward, PostOp};
+use crate::layers::{Decoder, Layer, PostOp};
 
 pub const FAMILY: Family = Family { read, ..Family::new("granite", "Granite", || json!({}), build) };
 pub const MOE: Family =
@@ -35,25 +35,23 @@ fn build_moe(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     let experts = MoeSpec {
         module: "block_sparse_moe",
         router: "router.layer",
+        peft_names: Some(["block_sparse_moe", "router"]),
         storages: &[ExpertStorage::Stacked(["input_linear.weight", "output_linear.weight"])],
         ..MoeSpec::read(config.fields(), ["num_local_experts"; 2], "intermediate_size")?
     };
     build_with(config, b, |b| experts.build(b).into())
 }
 
-fn build_with(
-    config: &ModelConfig,
-    b: &mut Builder,
-    feed_forward: impl Fn(&mut Builder) -> FeedForward,
-) -> Result<Decoder> {
+fn build_with(config: &ModelConfig, b: &mut Builder, feed_forward: impl Fn(&mut Builder) -> Layer) -> Result<Decoder> {
     let fields = config.fields();
     let rope = rope::read(fields, config.heads.size)?;
     let attention = AttentionSpec { window: config.uniform_window(None)?, ..AttentionSpec::read(config, &rope)? };
     let residual = multiplier(fields, "residual_multiplier")?;
     let mut decoder = b.decoder(|b, _| {
         let mut block = b.block(|b| attention.build(b), &feed_forward)?;
-        block.mixer.after = PostOp::Scale(residual);
-        block.feed_forward.after = PostOp::Scale(residual);
+        for sublayer in &mut block.sublayers {
+            sublayer.after = PostOp::Scale(residual);
+        }
         Ok(block)
     })?;
     decoder.embedding.scale = multiplier(fields, "embedding_multiplier")?;

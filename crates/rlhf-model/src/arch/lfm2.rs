@@ -8,7 +8,7 @@ use crate::arch::common::AttentionSpec;
 use crate::arch::config::{Family, Hyperparameters, ModelConfig};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
-use crate::layers::{Convolution, Decoder, DecoderBlock, FeedForward, Mixer, ShortConvolution};
+use crate::layers::{Convolution, Decoder, DecoderBlock, Layer, ShortConvolution};
 
 pub const FAMILY: Family = Family { read, ..Family::new("lfm2", "Lfm2", defaults, build) };
 
@@ -57,21 +57,23 @@ fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     let convolution = |b: &mut Builder| {
         let weight = b.partitioned_tensor("conv.conv.weight", &channels, &[1, taps]);
         let conv_bias = bias.then(|| b.partitioned_tensor("conv.conv.bias", &channels, &[]));
-        Mixer::Convolution(ShortConvolution {
+        Layer::Convolution(ShortConvolution {
             projection: b.projection("conv", &["in_proj"], &vec![channels.clone(); 3], bias),
-            convolution: Convolution { weight, bias: conv_bias, channels: channels.local_length(), taps },
+            convolution: Convolution {
+                bias: conv_bias,
+                ..b.convolution(weight, [channels.local_length(), taps, 1], 0)
+            },
             output: b.row_parallel("conv.out_proj", &channels, bias),
         })
     };
-    let mlp = |b: &mut Builder| {
-        FeedForward::Dense(b.mlp_with_names("feed_forward", &["w1", "w3", "w2"], config.intermediate, false))
-    };
+    let mlp =
+        |b: &mut Builder| Layer::Mlp(b.mlp_with_names("feed_forward", &["w1", "w3", "w2"], config.intermediate, false));
     b.decoder_with_norm("embedding_norm", |b, layer| {
         let mixer = b.sublayer(
             Some("operator_norm"),
             |b| if is_convolution[layer] { convolution(b) } else { attention.build(b) },
             None,
         );
-        Ok(DecoderBlock { mixer, feed_forward: b.sublayer(Some("ffn_norm"), mlp, None) })
+        Ok(DecoderBlock::new([mixer, b.sublayer(Some("ffn_norm"), mlp, None)]))
     })
 }

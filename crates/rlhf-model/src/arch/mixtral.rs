@@ -26,6 +26,7 @@ fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
         AttentionSpec { window: config.uniform_window(fields.size("sliding_window")?)?, ..AttentionSpec::new(&rope) };
     let experts = MoeSpec {
         module: "block_sparse_moe",
+        peft_names: Some(["mlp", "gate"]),
         storages: &[ExpertStorage::PerExpert(["w1", "w3", "w2"])],
         ..MoeSpec::read(fields, ["num_local_experts", "num_experts"], "intermediate_size")?
     };

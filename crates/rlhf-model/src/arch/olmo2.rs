@@ -19,8 +19,8 @@ fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
 
 pub fn block(b: &mut Builder, attention: AttentionSpec) -> DecoderBlock {
     let attention = AttentionSpec { norms: QK_NORMS, norms_span_heads: true, ..attention };
-    DecoderBlock {
-        mixer: b.sublayer(None, |b| attention.build(b), Some("post_attention_layernorm")),
-        feed_forward: b.sublayer(None, |b| b.dense_mlp(false), Some("post_feedforward_layernorm")),
-    }
+    DecoderBlock::new([
+        b.sublayer(None, |b| attention.build(b), Some("post_attention_layernorm")),
+        b.sublayer(None, |b| b.dense_mlp(false), Some("post_feedforward_layernorm")),
+    ])
 }

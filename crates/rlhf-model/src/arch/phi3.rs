@@ -7,7 +7,7 @@ use crate::arch::builder::Builder;
 use crate::arch::common::AttentionSpec;
 use crate::arch::config::{Family, ModelConfig};
 use crate::arch::rope;
-use crate::layers::{Decoder, FeedForward};
+use crate::layers::{Decoder, Layer};
 
 pub const FAMILY: Family = Family::new("phi3", "Phi3", defaults, build);
 
@@ -20,7 +20,7 @@ fn build(config: &ModelConfig, b: &mut Builder) -> Result<Decoder> {
     let window = config.uniform_window(config.fields().size("sliding_window")?)?;
     let attention = AttentionSpec { window, is_fused: true, ..AttentionSpec::new(&rope) };
     let mlp = |b: &mut Builder| {
-        FeedForward::Dense(b.mlp_with_names("mlp", &["gate_up_proj", "down_proj"], config.intermediate, false))
+        Layer::Mlp(b.mlp_with_names("mlp", &["gate_up_proj", "down_proj"], config.intermediate, false))
     };
     b.decoder(|b, _| b.block(|b| attention.build(b), mlp))
 }

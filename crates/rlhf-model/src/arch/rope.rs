@@ -3,6 +3,7 @@
 use std::f64::consts::TAU;
 
 use anyhow::{Context, Result, bail, ensure};
+use rlhf_kernels::PositionTemperature;
 use serde_json::{Map, Value};
 
 use crate::arch::fields::Fields;
@@ -93,6 +94,15 @@ pub(crate) fn max_context(config: Fields, stated: usize) -> Result<usize> {
     })
 }
 
+/// A table that rotates nothing, and scales each query by Llama 4's temperature. It is `None` if that is off.
+pub(crate) fn query_temperature(config: Fields, head_size: usize) -> Result<Option<RopeTable>> {
+    let missing = "its RoPE parameters have no `llama_4_scaling_beta`";
+    let rope = *parameter_sets(config)?.first().context(missing)?;
+    let beta = rope.own.typed("llama_4_scaling_beta", "a number", Value::as_f64)?.context(missing)? as f32;
+    let temperature = PositionTemperature { beta, period: rope.own.required_size("original_max_position_embeddings")? };
+    Ok((beta != 0.0).then(|| RopeTable { temperature, ..RopeTable::new(vec![0.0; head_size / 2], head_size) }))
+}
+
 /// The factor by which DeepSeek multiplies its attention scores under RoPE scaling.
 pub(crate) fn attention_scale_factor(config: Fields) -> Result<f64> {
     let Some(&rope) = parameter_sets(config)?.first() else { return Ok(1.0) };
@@ -146,6 +156,9 @@ impl<'a> RopeParams<'a> {
         }
         let either = |key: &str| anyhow::Ok(self.own.number(key)?.or(self.config.number(key)?));
         let base = either("rope_theta")?.unwrap_or(1e4);
+        if self.kind()? == "proportional" {
+            return self.proportional(base, either("partial_rotary_factor")?.unwrap_or(1.0), head_size);
+        }
         let size = (head_size as f64 * either("partial_rotary_factor")?.unwrap_or(1.0)) as usize;
         ensure!(
             (2..=head_size).contains(&size) && size.is_multiple_of(2),
@@ -162,12 +175,23 @@ impl<'a> RopeParams<'a> {
             "longrope" => self.longrope(base_frequencies.len())?,
             other => bail!(
                 "the rope type `{other}` (in `rope_scaling` or `rope_parameters`) is not supported; default, linear, \
-                 llama3, yarn and longrope are"
+                 llama3, yarn, longrope and proportional are"
             ),
         };
         let frequencies =
             base_frequencies.iter().zip(scales).map(|(frequency, scale)| (frequency * scale) as f32).collect();
-        Ok(RopeTable { frequencies, factor: factor as f32 })
+        Ok(RopeTable { factor: factor as f32, ..RopeTable::new(frequencies, head_size) })
+    }
+
+    /// Pairs the elements of the whole head, and rotates only the fastest `proportion` of those pairs.
+    fn proportional(self, base: f64, proportion: f64, head_size: usize) -> Result<RopeTable> {
+        ensure!(proportion <= 1.0, "`partial_rotary_factor` is more than 1");
+        let factor = self.own.number("factor")?.unwrap_or(1.0);
+        let rotated = (proportion * head_size as f64 / 2.0) as usize;
+        let frequency = |pair: usize| (base.powf(-2.0 * pair as f64 / head_size as f64) / factor) as f32;
+        let mut frequencies = Vec::from_iter((0..rotated).map(frequency));
+        frequencies.resize(head_size / 2, 0.0);
+        Ok(RopeTable::new(frequencies, head_size))
     }
 
     /// Keeps the frequencies that complete many rotations within the original context, divides the low ones by the

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
-use rlhf_kernels::{CacheKind, PAGE_SIZE, slot};
+use rlhf_kernels::{CacheKind, Heads, PAGE_SIZE, slot};
 
 use crate::engine::size::CacheSize;
 use crate::engine::states::StateSlots;
@@ -37,7 +37,7 @@ struct TreeNode {
 }
 
 pub struct KvCache {
-    /// The two tables of each block, as its [`CacheKind`] describes them.
+    /// The two tables of each cache, as its [`CacheKind`] describes them.
     pub layers: Vec<[Tensor; 2]>,
     pub window: Option<WindowPages>,
     pub states: Option<StateSlots>,
@@ -79,17 +79,18 @@ impl KvCache {
     pub fn new(model: &Model, size: CacheSize, prefix_caching: bool) -> Result<Self> {
         let config = &model.config;
         let kernels = model.kernels();
-        let paged_table =
-            |pages| Tensor::zeros((pages * PAGE_SIZE, config.heads.key_width()), kernels.precision(), kernels.device());
+        let paged_table = |heads: Heads| {
+            let pages = if heads.window.is_some() { size.window_pages } else { size.pages };
+            Tensor::zeros((pages * PAGE_SIZE, heads.key_width()), kernels.precision(), kernels.device())
+        };
         let state_table = |width| Tensor::zeros((size.states, width), DType::F32, kernels.device());
-        // A layer with only one table has it in both places.
+        // A cache with only one table has it in both places.
         let twice = |table: Tensor| [table.clone(), table];
         let mut layers = Vec::new();
         for &cache in &config.caches {
             layers.push(match cache {
-                CacheKind::Pages => [paged_table(size.pages)?, paged_table(size.pages)?],
-                CacheKind::Window(_) => [paged_table(size.window_pages)?, paged_table(size.window_pages)?],
-                CacheKind::Latent => twice(paged_table(size.pages)?),
+                CacheKind::Pages(heads) => [paged_table(heads)?, paged_table(heads)?],
+                CacheKind::Keys(heads) => twice(paged_table(heads)?),
                 CacheKind::State([width, 0]) => twice(state_table(width)?),
                 CacheKind::State([first, second]) => [state_table(first)?, state_table(second)?],
             });

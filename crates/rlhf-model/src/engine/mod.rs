@@ -24,7 +24,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
-use rlhf_kernels::{CacheKind, DecodeOutput, PAGE_SIZE, PendingTokens, SampleRequest, SampledToken};
+use rlhf_kernels::{DecodeOutput, PAGE_SIZE, PendingTokens, SampleRequest, SampledToken};
 
 use crate::arch::builder::{Head, Training};
 use crate::engine::cache::KvCache;
@@ -89,8 +89,7 @@ impl Engine {
     pub fn new(model: &Model, config: EngineConfig, workload: Workload) -> Result<Self> {
         let longest = workload.longest.next_multiple_of(PAGE_SIZE);
         // A recurrent state cannot be rolled back after a rejected draft.
-        let speculates =
-            config.speculate && !model.config.caches.iter().any(|kind| matches!(kind, CacheKind::State(_)));
+        let speculates = config.speculate && !model.config.is_recurrent();
         let wanted_rows = if speculates { workload.responses.max(MIN_DECODE_ROWS) } else { workload.responses };
         let max_rows = config.limits.sequences.min(wanted_rows);
         let use_graphs = config.graphs && model.params.holds_blocks();

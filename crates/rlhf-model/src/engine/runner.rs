@@ -66,8 +66,7 @@ impl DecodeRunner {
         let config = &model.config;
         let max_pages = max_pages.max(config.context.min(PAGE_TABLE_TOKENS).div_ceil(PAGE_SIZE));
         let buffers = DecodeBuffers::new(model, max_rows)?;
-        let batch =
-            DecodeBatch::new(kernels, config.heads, &config.caches, [max_rows, max_pages], buffers.routes.clone())?;
+        let batch = DecodeBatch::new(kernels, &config.caches, [max_rows, max_pages], buffers.routes.clone())?;
         let mut runner = Self { batch, buffers, graphs: HashMap::new() };
         if use_graphs {
             // Every size is captured now, because the sizes that will occur depend on the responses.
@@ -198,6 +197,7 @@ impl Model {
             };
             let decode_row = |row: usize| DecodeRow {
                 token: InputToken::Sampled(row),
+                previous: Default::default(),
                 position: context - 1,
                 pages: page_table(row),
                 window_pages: if self.config.window().is_some() { page_table(row) } else { Vec::new() },

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use rlhf_kernels::{DecodeRow, InputToken, PAGE_SIZE, SampleRequest, SampledToken};
+use rlhf_kernels::{DecodeRow, InputToken, MAX_NGRAM, PAGE_SIZE, SampleRequest, SampledToken};
 
 use crate::engine::cache::{KvCache, UnwrittenPages};
 use crate::engine::generation::{Allocation, Generation, Prefill};
@@ -244,12 +244,19 @@ impl Scheduler {
 
             let Some(response) = self.running.get_mut(&id) else { break };
             let window_pages = response.grow(&mut self.cache, position)?;
+            // Only recurrent models read the previous tokens, and they have no drafts.
+            let known_tokens = response.prompt.iter().chain(&response.tokens[..length - 1]);
+            let mut previous = [0; MAX_NGRAM - 1];
+            for (slot, &token) in previous.iter_mut().zip(known_tokens.rev()) {
+                *slot = token;
+            }
             let draft_tokens = drafts.get(&id).into_iter().flatten().copied();
             for (offset, draft) in std::iter::once(None).chain(draft_tokens.map(Some)).enumerate() {
                 step.ids.push(id);
                 step.drafts.push(draft);
                 step.rows.push(DecodeRow {
                     token: draft.map_or(token, InputToken::Known),
+                    previous,
                     position: position + offset,
                     pages: response.allocation.pages.clone(),
                     window_pages: window_pages.clone(),

@@ -1,6 +1,6 @@
 //! The memory that a KV cache needs, and how a budget is divided among its pages, window pages and recurrent states.
 
-use rlhf_kernels::{CacheKind, PAGE_SIZE};
+use rlhf_kernels::{CacheKind, Heads, PAGE_SIZE};
 
 use crate::arch::config::ModelConfig;
 use crate::hardware::Hardware;
@@ -34,15 +34,15 @@ pub(super) fn pages_in_window(window: usize) -> usize {
 impl CacheCost {
     pub(crate) fn of(config: &ModelConfig, hardware: Hardware) -> Self {
         let mut cost = Self::default();
-        let key_bytes = (config.heads.key_width() * hardware.precision.size_in_bytes()) as u64;
+        let key_bytes = |heads: Heads| (heads.key_width() * hardware.precision.size_in_bytes()) as u64;
         for cache in &config.caches {
             match *cache {
-                CacheKind::Pages => cost.token_bytes += 2 * key_bytes,
-                CacheKind::Latent => cost.token_bytes += key_bytes,
-                CacheKind::Window(window) => {
-                    cost.window_token_bytes += 2 * key_bytes;
+                CacheKind::Pages(heads @ Heads { window: Some(window), .. }) => {
+                    cost.window_token_bytes += 2 * key_bytes(heads);
                     cost.window_pages = pages_in_window(window);
                 }
+                CacheKind::Pages(heads) => cost.token_bytes += 2 * key_bytes(heads),
+                CacheKind::Keys(heads) => cost.token_bytes += key_bytes(heads),
                 CacheKind::State([first, second]) => cost.state_bytes += ((first + second) * size_of::<f32>()) as u64,
             }
         }

@@ -5,17 +5,19 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use regex::Regex;
 use rlhf_kernels::Quantization;
 use safetensors::tensor::Metadata;
 use serde_json::Value;
 
-use crate::arch::builder::Lora;
-use crate::names::{ADAPTER_FILE, ADAPTER_PREFIX, BASE_QUANTIZATION};
+use crate::arch::lora::{AdapterSize, Lora, is_inside};
+use crate::names::{
+    ADAPTER_CONFIG as CONFIG, ADAPTER_FILE, ADAPTER_PREFIX, BASE_QUANTIZATION, EXPERT_ADAPTERS, adapter_key,
+};
 
-const CONFIG: &str = "adapter_config.json";
 /// The peft options that change what an adapter computes, and that are not implemented here.
-const UNSUPPORTED_OPTIONS: &str = "use_dora use_qalora use_bdlora lora_bias rank_pattern alpha_pattern \
-    layer_replication trainable_token_indices target_parameters alora_invocation_tokens arrow_config";
+const UNSUPPORTED_OPTIONS: &str = "use_dora use_qalora use_bdlora lora_bias layer_replication \
+    trainable_token_indices alora_invocation_tokens arrow_config";
 /// The named initialization methods that leave the base model unchanged. PiSSA and most others change it.
 const PLAIN_INITS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 /// A classifier's head, which peft saves in full.
@@ -44,14 +46,8 @@ impl StoredAdapter {
 
     pub fn open(folder: &Path) -> Result<Self> {
         let open = || {
-            let config = std::fs::read(folder.join(CONFIG)).with_context(|| format!("cannot read its {CONFIG}"))?;
-            let config: Value = serde_json::from_slice(&config).with_context(|| format!("its {CONFIG} is damaged"))?;
+            let config = read_config(folder)?;
             require_plain_lora(&config)?;
-            let rank = config["r"].as_u64().filter(|rank| (1..1 << 20).contains(rank)).context("its `r` is no rank")?;
-            let alpha = config["lora_alpha"].as_f64().filter(|alpha| *alpha > 0.0);
-            let alpha = alpha.context("its `lora_alpha` is not a number above 0")?;
-            // rsLoRA scales by `alpha / sqrt(rank)` instead of `alpha / rank`.
-            let alpha = if config["use_rslora"] == true { alpha * (rank as f64).sqrt() } else { alpha };
             let header = read_header(folder)?;
             let mut shapes: BTreeMap<String, Vec<usize>> =
                 header.tensors().into_iter().map(|(name, info)| (name, info.shape.clone())).collect();
@@ -66,7 +62,8 @@ impl StoredAdapter {
                  name that",
                 config["task_type"]
             );
-            let lora = Lora { rank: rank as usize, alpha, targets: targets(&config, &modules(&shapes)?), seed: 0 };
+            let names = TensorNames::new(&config, shapes.keys());
+            let lora = read_lora(&config, &names, &Vec::from_iter(shapes.keys()))?;
             let base = base_model(&config);
             anyhow::Ok(Self { folder: std::path::absolute(folder)?, base, lora, labels, base_quantization })
         };
@@ -75,6 +72,125 @@ impl StoredAdapter {
 
     pub fn files(&self) -> [PathBuf; 2] {
         [CONFIG, ADAPTER_FILE].map(|name| self.folder.join(name))
+    }
+}
+
+fn read_config(folder: &Path) -> Result<Value> {
+    let config = std::fs::read(folder.join(CONFIG)).with_context(|| format!("cannot read its {CONFIG}"))?;
+    serde_json::from_slice(&config).with_context(|| format!("its {CONFIG} is damaged"))
+}
+
+/// Translates the names of an adapter's tensors. peft wraps the experts' module once for each parameter that it adapts,
+/// and the names say only how deeply a tensor is wrapped.
+pub(super) struct TensorNames {
+    /// The modules of experts that are wrapped twice, by their keys.
+    wrapped_twice: BTreeSet<String>,
+    /// Whether experts that are wrapped once have their down projection adapted.
+    targets_down: bool,
+}
+
+impl TensorNames {
+    fn new<'a>(config: &Value, tensors: impl Iterator<Item = &'a String>) -> Self {
+        let wrapped = |name: &String| Some(adapter_key(name).split_once("experts.base_layer.lora_")?.0.to_owned());
+        let targets_down = texts(&config["target_parameters"]).any(|target| target.ends_with("down_proj"));
+        Self { wrapped_twice: tensors.filter_map(wrapped).collect(), targets_down }
+    }
+
+    pub fn read(folder: &Path) -> Result<Self> {
+        Ok(Self::new(&read_config(folder)?, read_header(folder)?.tensors().keys()))
+    }
+
+    /// Returns the [`adapter_key`] of the parameter that a stored tensor holds.
+    pub fn key(&self, name: &str) -> String {
+        let [gate_up, down] = EXPERT_ADAPTERS;
+        let key = adapter_key(name);
+        if let Some((layer, matrix)) = key.split_once("experts.base_layer.lora_") {
+            return format!("{layer}{gate_up}.lora_{matrix}");
+        }
+        match key.split_once(".experts.lora_") {
+            Some((layer, matrix)) => {
+                let is_down = self.targets_down || self.wrapped_twice.contains(&format!("{layer}."));
+                format!("{layer}.{}.lora_{matrix}", if is_down { down } else { gate_up })
+            }
+            None => key.replace(".base_layer.", "."),
+        }
+    }
+}
+
+fn texts(list: &Value) -> impl Iterator<Item = &str> {
+    list.as_array().into_iter().flatten().filter_map(Value::as_str)
+}
+
+/// Describes the adapter that has these `tensors`.
+fn read_lora(config: &Value, names: &TensorNames, tensors: &[&String]) -> Result<Lora> {
+    let sizes = Sizes::read(config)?;
+    let default = sizes.of(&[])?;
+    let separate_expert = Regex::new(r"^(.*)experts\.\d+\.(\w+)$")?;
+    let mut modules = BTreeMap::new();
+    let mut adapted = BTreeSet::new();
+    for name in tensors.iter().filter(|name| name.contains(".lora_")) {
+        let key = names.key(name);
+        let module = key.strip_suffix(".lora_A.weight").or(key.strip_suffix(".lora_B.weight"));
+        let module = module.with_context(|| format!("its tensor `{name}` is no linear layer's LoRA matrix"))?;
+        let own = name.trim_start_matches(ADAPTER_PREFIX).split(".lora_").next().unwrap_or(module);
+        let own = own.trim_end_matches(".base_layer");
+        let is_stacked = own.ends_with(".experts");
+        let Some(parts) = separate_expert.captures(module) else {
+            // peft's patterns see a stacked parameter's name, which is not in the tensor's.
+            let parameter = if is_stacked { module.rsplit('.').next() } else { Some("weight") };
+            let full_names = [own.into(), format!("{own}.{}", parameter.unwrap_or_default())];
+            adapted.insert(if is_stacked { module } else { own }.to_owned());
+            modules.insert(module.to_owned(), sizes.of(&full_names)?);
+            continue;
+        };
+        // Experts that were separate modules load into one adapter, which holds a gate's beside the up projection's.
+        let stacked = format!("{}{}", &parts[1], EXPERT_ADAPTERS[usize::from(&parts[2] == "down_proj")]);
+        adapted.extend(stacked.rsplit('.').next().map(String::from));
+        if &parts[2] == "gate_proj" {
+            modules.insert(stacked, default.fused(2));
+        } else {
+            modules.entry(stacked).or_insert(default);
+        }
+    }
+    ensure!(!modules.is_empty(), "it holds no LoRA matrix");
+    // peft lists modules that a model lacks too, such as other families' classification heads.
+    let is_saved = |module: &&str| tensors.iter().any(|tensor| is_inside(tensor, module));
+    let modules_to_save = texts(&config["modules_to_save"]).filter(is_saved).map(Into::into).collect();
+    let lora = Lora::new(default.rank, default.alpha, targets(config, &adapted), 0);
+    Ok(Lora { modules_to_save, stored_modules: Some(modules), ..lora })
+}
+
+/// An adapter's ranks and alphas. peft's patterns override the default for the modules that they match.
+struct Sizes<'a> {
+    config: &'a Value,
+    ranks: Vec<(Regex, &'a Value)>,
+    alphas: Vec<(Regex, &'a Value)>,
+}
+
+impl<'a> Sizes<'a> {
+    fn read(config: &'a Value) -> Result<Self> {
+        let patterns = |field: &str| {
+            let compile = |(pattern, value)| Ok((Regex::new(&format!(r"^(.*\.)?({pattern})$"))?, value));
+            let compiled = config[field].as_object().into_iter().flatten().map(compile).collect::<Result<Vec<_>>>();
+            compiled.with_context(|| format!("its `{field}` has a key that is no regular expression"))
+        };
+        Ok(Self { config, ranks: patterns("rank_pattern")?, alphas: patterns("alpha_pattern")? })
+    }
+
+    /// Returns the size of the module that has these names.
+    fn of(&self, names: &[String]) -> Result<AdapterSize> {
+        let config = self.config;
+        let value = |default: &str, patterns: &[(Regex, &'a Value)]| {
+            let matching = patterns.iter().find(|(pattern, _)| names.iter().any(|name| pattern.is_match(name)));
+            matching.map_or(&config[default], |(_, value)| *value)
+        };
+        let rank = value("r", &self.ranks).as_u64().filter(|rank| (1..1 << 20).contains(rank));
+        let rank = rank.context("its `r` is no rank")?;
+        let alpha = value("lora_alpha", &self.alphas).as_f64().filter(|alpha| *alpha > 0.0);
+        let alpha = alpha.context("its `lora_alpha` is not a number above 0")?;
+        // rsLoRA scales by `alpha / sqrt(rank)` instead of `alpha / rank`.
+        let alpha = if config["use_rslora"] == true { alpha * (rank as f64).sqrt() } else { alpha };
+        Ok(AdapterSize { rank: rank as usize, alpha })
     }
 }
 
@@ -96,11 +212,9 @@ fn require_plain_lora(config: &Value) -> Result<()> {
     let is_not = |name: &str, plain: &str| !config[name].is_null() && config[name] != plain;
     let changes_base = config["init_lora_weights"].as_str().is_some_and(|method| !PLAIN_INITS.contains(&method));
     let is_classifier = config["task_type"] == "SEQ_CLS";
-    let is_head = |name: &Value| is_classifier && (name == "score" || name == "classifier");
     let others = [
         ("peft_type", is_not("peft_type", "LORA")),
         ("task_type", is_not("task_type", "CAUSAL_LM") && !is_classifier),
-        ("modules_to_save", config["modules_to_save"].as_array().is_some_and(|all| !all.iter().all(is_head))),
         ("bias", is_not("bias", "none")),
         ("init_lora_weights", changes_base),
     ];
@@ -113,18 +227,6 @@ fn require_plain_lora(config: &Value) -> Result<()> {
         ),
         None => Ok(()),
     }
-}
-
-/// The names of the modules that the file has adapters for.
-fn modules(shapes: &BTreeMap<String, Vec<usize>>) -> Result<BTreeSet<String>> {
-    let module = |name: &String| {
-        let ends = [".lora_A.weight", ".lora_B.weight"];
-        let module = ends.iter().find_map(|end| name.strip_prefix(ADAPTER_PREFIX)?.strip_suffix(end));
-        module.map(Into::into).with_context(|| format!("its tensor `{name}` is no linear layer's LoRA matrix"))
-    };
-    let modules: BTreeSet<String> = shapes.keys().map(module).collect::<Result<_>>()?;
-    ensure!(!modules.is_empty(), "it holds no tensor");
-    Ok(modules)
 }
 
 fn read_header(folder: &Path) -> Result<Metadata> {
@@ -140,15 +242,15 @@ fn read_header(folder: &Path) -> Result<Metadata> {
     read().with_context(|| format!("its {ADAPTER_FILE} is damaged"))
 }
 
-/// The LoRA targets. These are the config's `target_modules` if that is a list that applies to every layer. For a
-/// pattern or a selection of layers, every module is listed by its full name.
+/// The LoRA targets that describe an adapter in the settings. These are the config's `target_modules` if that is a list
+/// that applies to every layer. Otherwise, every module is listed by its full name.
 fn targets(config: &Value, modules: &BTreeSet<String>) -> Vec<String> {
     let covers_all_layers = ["layers_to_transform", "exclude_modules"].iter().all(|name| config[name].is_null());
-    let listed = match config["target_modules"].as_array() {
-        Some(listed) if covers_all_layers => listed,
-        _ => return modules.iter().cloned().collect(),
-    };
     let is_used = |target: &&str| modules.iter().any(|module| module.ends_with(target));
-    let used: BTreeSet<&str> = listed.iter().filter_map(Value::as_str).filter(is_used).collect();
-    used.into_iter().map(Into::into).collect()
+    let used: BTreeSet<&str> = texts(&config["target_modules"]).filter(is_used).collect();
+    if covers_all_layers && !used.is_empty() {
+        used.into_iter().map(Into::into).collect()
+    } else {
+        modules.iter().cloned().collect()
+    }
 }

@@ -1,6 +1,5 @@
 //! Exports a model in transformers' format, and a LoRA adapter in peft's format.
 
-use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -11,85 +10,86 @@ use serde_json::{Value, json};
 
 use crate::arch::builder::{Head, Training};
 use crate::arch::config::Family;
+use crate::arch::lora::AdaptedModule;
+use crate::files::adapter_export::{PeftNames, adapter_config};
 use crate::files::writer::{Holding, TensorEntry, write_tensors};
-use crate::layers::{Adapter, Linear};
 use crate::model::Model;
-use crate::names::{ADAPTER_FILE, ADAPTER_PREFIX, BASE_QUANTIZATION, REWARD_FIELDS, TRAINED_ON};
+use crate::names::{ADAPTER_CONFIG, ADAPTER_FILE, BASE_QUANTIZATION, REWARD_FIELDS, TRAINED_ON};
 use crate::params::form::{Stacked, StackedPart, StoredForm};
-use crate::params::{ParamId, ParamStore, Parameter};
+use crate::params::{ParamId, Parameter};
 
 impl Model {
     /// Writes `config.json` and `model.safetensors` into `folder`, with any adapters merged into the weights.
     pub fn save(&self, folder: &Path, dtype: DType) -> Result<()> {
-        // The layers that have adapters, by the index of their weight, and the indices of the adapters' own parameters.
-        let mut adapted_layers: HashMap<usize, &Linear> = HashMap::new();
-        let mut adapters = BTreeSet::new();
-        for linear in self.decoder.blocks.iter().flat_map(|block| block.linears()) {
-            if let Some(adapter) = linear.adapter {
-                adapted_layers.insert(linear.weight.0, linear);
-                adapters.extend([adapter.a.0, adapter.b.0]);
-            }
-        }
-        let ParamStore { all, places, ranks, .. } = &self.params;
         let mut entries = Vec::new();
-        for (index, Parameter { name, value, .. }) in
-            all.iter().enumerate().filter(|(index, _)| !adapters.contains(index))
-        {
-            let form = &self.forms[index][0];
-            let linear = adapted_layers.get(&index).copied();
-            let mut entry = TensorEntry::new(name.clone(), &places[index], value, Sharded::Parameters);
-            entry.tensors = form.tensors(name, &places[index].full_shape);
-            for (name, _) in &mut entry.tensors {
-                *name = self.config.family.stored_name(name);
+        for (index, parameter) in self.params.all.iter().enumerate() {
+            if !parameter.name.contains(".lora_") {
+                entries.extend(self.entry(ParamId(index), dtype, &|name| self.config.family.stored_name(name)));
             }
-            entry.dtype = if *form == StoredForm::Buffer { DType::F32 } else { dtype };
-            match form {
-                // When two parameters share a fused tensor, the first one's entry writes both.
-                StoredForm::Stacked(Stacked { part: StackedPart::Half(1) | StackedPart::EverySecond(1), .. }) => {
-                    continue;
-                }
-                StoredForm::Stacked(stacked) => {
-                    entry.part = Box::new(|| self.stacked_tensor(stacked).map(Holding::Whole))
-                }
-                _ if linear.is_none() && !self.params.is_quantized(ParamId(index)) => {}
-                _ => entry.part = Box::new(move || self.merged(ParamId(index), linear).map(Holding::Whole)),
-            }
-            entries.push(entry);
         }
-        write_tensors(&folder.join("model.safetensors"), entries, &self.carried, &[], ranks.world)?;
+        write_tensors(&folder.join("model.safetensors"), entries, &self.carried, &[], self.params.ranks.world)?;
         self.write_json(&folder.join("config.json"), &self.exported_config(dtype))
+    }
+
+    /// Returns the entry that writes a parameter in its first form, unless another parameter's entry covers it.
+    fn entry(&self, id: ParamId, dtype: DType, rename: &dyn Fn(&str) -> String) -> Option<TensorEntry<'_>> {
+        let Parameter { name, value, .. } = &self.params.all[id.0];
+        let place = &self.params.places[id.0];
+        let form = &self.forms[id.0][0];
+        let mut entry = TensorEntry::new(name.clone(), place, value, Sharded::Parameters);
+        entry.tensors = form.tensors(name, &place.full_shape);
+        for (name, _) in &mut entry.tensors {
+            *name = rename(name);
+        }
+        entry.dtype = if *form == StoredForm::Buffer { DType::F32 } else { dtype };
+        match form {
+            // When two parameters share a fused tensor, the first one's entry writes both.
+            StoredForm::Stacked(Stacked { part: StackedPart::Half(1) | StackedPart::EverySecond(1), .. }) => {
+                return None;
+            }
+            StoredForm::Unstored => return None,
+            StoredForm::Stacked(stacked) => entry.part = Box::new(|| self.stacked_tensor(stacked).map(Holding::Whole)),
+            _ if self.adapter_of(id).is_none() && !self.params.is_quantized(id) => {}
+            _ => entry.part = Box::new(move || self.merged(id).map(Holding::Whole)),
+        }
+        Some(entry)
     }
 
     /// Joins the parameters that are stored in one stacked tensor.
     fn stacked_tensor(&self, stacked: &Stacked) -> Result<Tensor> {
         let shares =
             |&index: &usize| matches!(&self.forms[index][0], StoredForm::Stacked(own) if own.name == stacked.name);
-        let parts = (0..self.forms.len()).filter(shares).map(|index| self.params.full_tensor(ParamId(index)));
+        let parts = (0..self.forms.len()).filter(shares).map(|index| self.merged(ParamId(index)));
         stacked.join(&parts.collect::<Result<Vec<_>>>()?)
     }
 
-    /// A weight with its layer's adapter merged in. The result is float32 on the host, whatever the training precision.
-    fn merged(&self, weight: ParamId, linear: Option<&Linear>) -> Result<Tensor> {
+    /// Returns the module that adapts a weight, and the weight's `B` matrix.
+    fn adapter_of(&self, weight: ParamId) -> Option<(&AdaptedModule, ParamId)> {
+        self.adapted.iter().find_map(|module| {
+            let [_, b] = module.weights_and_b.iter().find(|[own, _]| *own == weight)?;
+            Some((module, *b))
+        })
+    }
+
+    /// A weight with any adapter merged in. The result is float32 on the host, whatever the training precision.
+    fn merged(&self, weight: ParamId) -> Result<Tensor> {
         let merged = Cpu.convert(&self.params.full_tensor(weight)?, DType::F32)?;
-        let Some(&Linear { adapter: Some(Adapter { a, b, scale }), inputs_first, .. }) = linear else {
-            return Ok(merged);
-        };
-        let first = self.params.full_tensor(a)?;
-        let second = self.params.full_tensor(b)?;
-        let (left, right) = if inputs_first { (first.t()?, second.t()?) } else { (second, first) };
-        Cpu.matmul_add(&merged, scale, &left, &right.into())?;
+        let Some((module, b)) = self.adapter_of(weight) else { return Ok(merged) };
+        let all_a = self.params.full_tensor(module.a)?.chunk(module.experts, 0)?;
+        let all_b = self.params.full_tensor(b)?.chunk(module.experts, 0)?;
+        for ((rows, a), b) in merged.chunk(module.experts, 0)?.iter().zip(all_a).zip(all_b) {
+            let (left, right) = if module.inputs_first { (a.t()?, b.t()?) } else { (b, a) };
+            Cpu.matmul_add(rows, module.size.scale(), &left, &right.into())?;
+        }
         Ok(merged)
     }
 
     /// Writes `adapter_config.json` and `adapter_model.safetensors`. `base` names the model that they apply to.
     pub fn save_adapter(&self, folder: &Path, base: &str) -> Result<()> {
         let Training::Lora(lora) = &self.training else { bail!("the model has no adapter") };
-        // For `CAUSAL_LM`, peft loads only the language model of Qwen3.5, and ignores tensors with any other names.
-        let is_text_only = self.head == Head::Language && self.config.family.model_type.starts_with("qwen3_5");
-        let for_peft = |name: &str| if is_text_only { name.replace("language_model.", "") } else { name.into() };
-        let entries = self.params.trainable_places().map(|(Parameter { name, value, .. }, place)| {
-            TensorEntry::new(format!("{ADAPTER_PREFIX}{}", for_peft(name)), place, value, Sharded::Parameters)
-        });
+        let names = PeftNames::new(&self.config, self.head, &self.adapted);
+        let trainable = (0..self.params.all.len()).filter(|&index| self.params.all[index].trainable);
+        let entries = trainable.filter_map(|index| self.entry(ParamId(index), DType::F32, &|name| names.tensor(name)));
         let metadata = self.params.quantization().map(|format| (BASE_QUANTIZATION, format.name()));
         write_tensors(
             &folder.join(ADAPTER_FILE),
@@ -98,40 +98,11 @@ impl Model {
             metadata.as_slice(),
             self.params.ranks.world,
         )?;
-
-        let mut targets: BTreeSet<&str> = lora.targets.iter().map(String::as_str).collect();
-        if targets.remove("all-linear") {
-            targets.extend(
-                self.params.trainable().filter_map(|p| p.name.strip_suffix(".lora_A.weight")?.rsplit('.').next()),
-            );
-        }
-        let hub_name = base.trim_start_matches("hf://");
-        let (base, revision) = match hub_name.split_once('@') {
-            Some((name, revision)) if Path::new(base).is_relative() => (name, Some(revision)),
-            _ => (hub_name, None),
-        };
-        let task = match self.head {
-            Head::Language => "CAUSAL_LM",
-            Head::Score => "SEQ_CLS",
-            _ => "TOKEN_CLS",
-        };
-        let config = json!({
-            "peft_type": "LORA",
-            "task_type": task,
-            "base_model_name_or_path": base,
-            "revision": revision,
-            "r": lora.rank,
-            "lora_alpha": lora.alpha,
-            "lora_dropout": 0.0,
-            "target_modules": Vec::from_iter(targets.into_iter().map(for_peft)),
-            "fan_in_fan_out": self.decoder.blocks[0].linears().any(|linear| linear.inputs_first),
-            "bias": "none",
-        });
         if let Some(trained_on) = self.config.json.get(TRAINED_ON) {
             let fields = json!({TRAINED_ON: trained_on, "pad_token_id": self.config.pad_token()});
             self.write_json(&folder.join(REWARD_FIELDS), &fields)?;
         }
-        self.write_json(&folder.join("adapter_config.json"), &config)
+        self.write_json(&folder.join(ADAPTER_CONFIG), &adapter_config(lora, &names, self.head, base))
     }
 
     fn exported_config(&self, dtype: DType) -> Value {
@@ -158,6 +129,20 @@ impl Model {
             });
             if config.get("text_config").is_some_and(|text| text.get(key).is_some()) {
                 config["text_config"][key] = config[key].clone();
+            }
+        }
+        if self.config.tied && self.head == Head::Language && !self.decoder.is_tied() {
+            config["tie_word_embeddings"] = false.into();
+            for pointer in ["/text_config/tie_word_embeddings", "/tie_embedding"] {
+                if let Some(flag) = config.pointer_mut(pointer) {
+                    *flag = false.into();
+                }
+            }
+        }
+        // Mamba's upper limit may be Python's `Infinity`, which was read as `null`.
+        for pointer in ["/time_step_limit/1", "/mamba_dt_limit/1"] {
+            if let Some(limit) = config.pointer_mut(pointer).filter(|limit| limit.is_null()) {
+                *limit = f32::MAX.into();
             }
         }
         if self.head != Head::Language {

@@ -170,6 +170,7 @@ pub(crate) fn ue8m0(byte: u8) -> f32 {
 }
 
 /// Which scale each element of one FP8 weight has. The weight is a matrix, or one matrix for each expert.
+#[derive(Clone)]
 pub(crate) struct Scaling {
     /// A matrix's `[rows, columns]`.
     size: [usize; 2],

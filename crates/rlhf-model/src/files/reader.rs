@@ -17,9 +17,10 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, View};
 use serde_json::Value;
 
+use crate::arch::read_config;
 use crate::files::fp8::{self, Fp8Config, Scaling};
 use crate::files::mxfp4::{BLOCK, dequantize};
-use crate::names::{LANGUAGE_HEAD, bare};
+use crate::names::{LANGUAGE_HEAD, adapter_key, bare};
 use crate::params::form::{StackedPart, StoredForm};
 use crate::params::layout::ContiguousRange;
 use crate::params::{ParamId, ParamLayout, ParamStore};
@@ -28,13 +29,16 @@ use crate::params::{ParamId, ParamLayout, ParamStore};
 const READ_BYTES: usize = 1 << 20;
 
 pub(crate) struct TensorReader {
-    /// The tensors that have not been taken yet, by their [`bare`] names.
+    /// The tensors that have not been taken yet. A model's are under their [`bare`] names.
     tensors: BTreeMap<String, StoredTensor>,
     /// Fused tensors that hold two parameters, of which only the first has been taken.
     fused: HashMap<String, Tensor>,
+    /// Turns a name into its key in `tensors`.
+    key: fn(&str) -> String,
 }
 
 /// Where a tensor is stored.
+#[derive(Clone)]
 pub(crate) struct StoredTensor {
     pub name: String,
     file: PathBuf,
@@ -48,7 +52,7 @@ impl TensorReader {
     pub fn open(folder: &Path) -> Result<Self> {
         let mut reader = Self::of_files(files(folder)?)?;
         if reader.tensors.values().any(|tensor| tensor.info.dtype == Dtype::F8_E4M3) {
-            let config = serde_json::from_slice(&std::fs::read(folder.join("config.json"))?)?;
+            let config = read_config(folder)?;
             if let Some(config) = Fp8Config::read(&config)? {
                 reader.attach_scales(&config)?;
             }
@@ -84,7 +88,21 @@ impl TensorReader {
                 );
             }
         }
-        Ok(Self { tensors, fused: HashMap::new() })
+        Ok(Self { tensors, fused: HashMap::new(), key: |name| bare(name).into() })
+    }
+
+    /// Opens an adapter's file. `rename` turns the name of each of its tensors into an [`adapter_key`].
+    pub fn of_adapter(file: PathBuf, rename: impl Fn(&str) -> String) -> Result<Self> {
+        let tensors = Self::of_files([file])?.tensors.into_values().map(|tensor| (rename(&tensor.name), tensor));
+        Ok(Self { tensors: tensors.collect(), fused: HashMap::new(), key: adapter_key })
+    }
+
+    /// Lets a checkpoint with tied weights load into a model that has a separate `embedding` and head.
+    pub fn untie(&mut self, embedding: &str) {
+        let names = [bare(embedding), LANGUAGE_HEAD];
+        if let Some(tensor) = names.iter().find_map(|&name| self.tensors.get(name)).cloned() {
+            self.tensors.extend(names.map(|name| (name.into(), tensor.clone())));
+        }
     }
 
     /// Removes the tensors whose bare names have one of these prefixes, and returns them in order of name.
@@ -114,10 +132,10 @@ impl TensorReader {
                     let stored = self.take_stacked(stored_name, stored_shape, stacked.part)?;
                     stored.map(|stored| stacked.take(&stored, shape)).transpose()?
                 }
-                StoredForm::PerExpert { .. } if !self.tensors.contains_key(bare(&tensors[0].0)) => None,
-                StoredForm::PerExpert { .. } => {
-                    let each = tensors.iter().map(|(name, shape)| self.take_required(name, shape));
-                    Some(Tensor::cat(&each.collect::<Result<Vec<_>>>()?, 0)?)
+                StoredForm::Unstored => None,
+                StoredForm::Chunks { .. } => self.take_concatenated(&tensors)?,
+                StoredForm::SeparateAdapters { padding: [before, after], .. } => {
+                    self.take_concatenated(&tensors)?.map(|rows| rows.pad_with_zeros(1, *before, *after)).transpose()?
                 }
             };
             if let Some(whole) = found {
@@ -125,6 +143,15 @@ impl TensorReader {
             }
         }
         Ok(None)
+    }
+
+    /// Concatenates the rows of these tensors, unless the first is missing.
+    fn take_concatenated(&mut self, tensors: &[(String, Vec<usize>)]) -> Result<Option<Tensor>> {
+        if !self.tensors.contains_key(&(self.key)(&tensors[0].0)) {
+            return Ok(None);
+        }
+        let each = tensors.iter().map(|(name, shape)| self.take_required(name, shape));
+        Ok(Some(Tensor::cat(&each.collect::<Result<Vec<_>>>()?, 0)?))
     }
 
     fn take_stacked(&mut self, name: &str, shape: &[usize], part: StackedPart) -> Result<Option<Tensor>> {
@@ -221,7 +248,7 @@ impl TensorReader {
         shape: &[usize],
         read: impl FnOnce(&StoredTensor) -> Result<Tensor>,
     ) -> Result<Option<Tensor>> {
-        let location = self.tensors.remove(bare(name)).or_else(|| self.tensors.remove(alias?));
+        let location = self.tensors.remove(&(self.key)(name)).or_else(|| self.tensors.remove(alias?));
         let Some(location) = location else { return Ok(None) };
         let found = &location.info.shape;
         ensure!(found == shape, "the tensor `{name}` has shape {found:?}, where config.json calls for {shape:?}");

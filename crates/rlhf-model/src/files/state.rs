@@ -2,14 +2,16 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Tensor};
+use rlhf_kernels::to_host;
 
-use crate::arch::builder::Training;
+use crate::arch::builder::{Head, Training};
+use crate::files::adapter::TensorNames;
 use crate::files::reader::TensorReader;
 use crate::model::Model;
-use crate::names::{ADAPTER_FILE, ADAPTER_PREFIX};
-use crate::params::{ParamStore, Parameter};
+use crate::names::ADAPTER_FILE;
+use crate::params::{ParamId, Parameter};
 
 /// A copy of a model's trainable weights.
 pub struct WeightSnapshot(Vec<Tensor>);
@@ -50,39 +52,50 @@ impl Model {
         if self.has_adapters() { self.save_adapter(folder, base) } else { self.save(folder, DType::F32) }
     }
 
-    /// Reads what [`save_trained`](Self::save_trained) wrote, one tensor at a time.
+    /// Reads what [`save_trained`](Self::save_trained) wrote, or an adapter from peft, one tensor at a time.
     pub fn load_trained(&mut self, folder: &Path) -> Result<()> {
-        let (file, prefix) =
-            if self.has_adapters() { (ADAPTER_FILE, ADAPTER_PREFIX) } else { ("model.safetensors", "") };
-        let mut weights = TensorReader::of_files([folder.join(file)])?;
+        let file = folder.join(if self.has_adapters() { ADAPTER_FILE } else { "model.safetensors" });
+        let mut weights = if self.has_adapters() {
+            let names = TensorNames::read(folder)?;
+            TensorReader::of_adapter(file.clone(), |name| names.key(name))?
+        } else {
+            TensorReader::of_files([file.clone()])?
+        };
         self.params.invalidate_copies();
         weights.mark_unused(&self.config.unused_prefixes()?);
-        let ParamStore { all, places, .. } = &self.params;
-        for (index, Parameter { name, value, trainable }) in all.iter().enumerate() {
-            let mut load = || {
-                let is_head = self.has_adapters() && !name.contains(".lora_");
-                let alias = (is_head && name.ends_with("weight")).then_some("score.weight");
-                let stored =
-                    weights.take_parameter(&format!("{prefix}{name}"), alias, &places[index], &self.forms[index])?;
-                // A reward model can start from a language model's adapter, which has no such head.
-                if stored.is_none() && is_head {
-                    return Ok(());
-                }
-                let stored = stored.with_context(|| format!("the tensor `{prefix}{name}` is missing"))?;
-                self.kernels().assign(value, &stored.to_dtype(DType::F32)?)
-            };
-            // The file of a fully trained model also has its buffers, which are not trainable.
-            if *trainable || !self.has_adapters() {
-                load().with_context(|| format!("cannot load {}", folder.join(file).display()))?;
-            }
+        if self.head != Head::Language {
+            weights.mark_unused(&["lm_head.".into()]);
+        }
+        for index in 0..self.params.all.len() {
+            self.load_parameter(&mut weights, index).with_context(|| format!("cannot load {}", file.display()))?;
         }
         let remaining = weights.remaining();
-        let file = folder.join(file);
         ensure!(
             remaining == 0,
             "{} has {remaining} tensors with no place in the model; is it this model's?",
             file.display()
         );
         Ok(())
+    }
+
+    fn load_parameter(&self, weights: &mut TensorReader, index: usize) -> Result<()> {
+        let Parameter { name, value, trainable } = &self.params.all[index];
+        let head = &self.decoder.head;
+        let is_value_head =
+            self.head != Head::Language && [Some(head.weight), head.bias].contains(&Some(ParamId(index)));
+        let alias = (is_value_head && name.ends_with("weight")).then_some("score.weight");
+        match weights.take_parameter(name, alias, &self.params.places[index], &self.forms[index])? {
+            Some(stored) if *trainable => self.kernels().assign(value, &stored.to_dtype(DType::F32)?),
+            // peft also saves the embedding and the head when it adapts either, in case they were resized.
+            Some(stored) if self.has_adapters() => {
+                let own = to_host(value)?.to_dtype(stored.dtype())?;
+                let is_same = stored.eq(&own)?.min_all()?.to_scalar::<u8>()? == 1;
+                ensure!(is_same, "its `{name}` is not the base model's; merge it into its own base, and name that");
+                Ok(())
+            }
+            // A reward model can start from a language model's adapter, which has no such head.
+            None if *trainable && !(is_value_head && self.has_adapters()) => bail!("the tensor `{name}` is missing"),
+            _ => Ok(()),
+        }
     }
 }

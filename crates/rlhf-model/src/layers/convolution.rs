@@ -3,12 +3,13 @@
 
 use anyhow::Result;
 use candle_core::Tensor;
-use rlhf_kernels::{Activation, CacheKind};
+use rlhf_kernels::{Activation, Filter};
 
 use crate::layers::forward::Forward;
 use crate::layers::layout::BackwardContext;
 use crate::layers::linear::Linear;
 use crate::layers::projection::{Projection, into_array};
+use crate::layers::runtime::Runtime;
 use crate::params::ParamId;
 
 pub(crate) struct Convolution {
@@ -16,19 +17,20 @@ pub(crate) struct Convolution {
     pub weight: ParamId,
     pub bias: Option<ParamId>,
     pub channels: usize,
-    pub taps: usize,
+    pub dilation: usize,
+    /// The index of the cache whose first table holds each sequence's last inputs.
+    pub cache: usize,
 }
 
 impl Convolution {
-    /// Returns the number of floats in one sequence's state, which is its last `taps - 1` inputs.
-    pub fn state_width(&self) -> usize {
-        (self.taps - 1) * self.channels
+    fn filter(&self, rt: Runtime) -> Filter {
+        Filter { weight: rt.tensor(self.weight), dilation: self.dilation }
     }
 
     pub fn forward(&self, pass: &mut impl Forward, x: &Tensor) -> Result<Tensor> {
-        let weight = pass.runtime().tensor(self.weight);
+        let filter = self.filter(pass.runtime());
         let bias = self.bias.map(|bias| pass.runtime().tensor(bias));
-        let y = pass.convolve(x, &weight)?;
+        let y = pass.convolve(x, &filter, self.cache)?;
         if let Some(bias) = bias {
             pass.add(&y, &bias)?;
         }
@@ -41,7 +43,7 @@ impl Convolution {
             rt.kernels.add_rows(&d_bias, d)?;
         }
         let d_weight = back.grads.get(self.weight);
-        Ok(rt.kernels.convolve_backward(d, x, &rt.tensor(self.weight), layout.scan()?, d_weight.as_ref())?)
+        Ok(rt.kernels.convolve_backward(d, x, &self.filter(rt), layout.scan()?, d_weight.as_ref())?)
     }
 }
 
@@ -60,14 +62,9 @@ pub(crate) struct ShortConvolutionSaved {
     convolved: Tensor,
 }
 
-/// With the identity as its activation, the gated kernel computes an elementwise product.
-const PRODUCT: Activation = Activation::Linear(1.0);
+const PRODUCT: Activation = Activation::PRODUCT;
 
 impl ShortConvolution {
-    pub fn cache(&self) -> CacheKind {
-        CacheKind::State([self.convolution.state_width(), 0])
-    }
-
     pub fn forward(&self, pass: &mut impl Forward, x: Tensor) -> Result<(Tensor, ShortConvolutionSaved)> {
         let [input_gate, output_gate, value] = into_array(pass.project(&self.projection, &x)?)?;
         let output_gate = pass.flatten(output_gate.unsqueeze(1)?)?;

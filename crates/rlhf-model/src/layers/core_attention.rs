@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use candle_core::Tensor;
-use rlhf_kernels::{CacheKind, Heads, Qkv};
+use rlhf_kernels::{BlockSelection, Heads, Qkv};
 
 use crate::layers::layout::{BackwardContext, TokenLayout};
 use crate::layers::norm::Norm;
@@ -23,6 +23,10 @@ pub(crate) struct CoreAttention {
     pub sinks: Option<ParamId>,
     /// Whether the keys are also the values, as in MLA.
     pub is_latent: bool,
+    /// The index of its KV cache.
+    pub cache: usize,
+    /// Whether later layers attend to its keys and values too.
+    pub shares_kv: bool,
 }
 
 pub(crate) struct CoreAttentionSaved {
@@ -32,11 +36,17 @@ pub(crate) struct CoreAttentionSaved {
 }
 
 impl CoreAttention {
-    pub fn cache(&self) -> CacheKind {
-        match self.heads.window {
-            Some(window) => CacheKind::Window(window),
-            None if self.is_latent => CacheKind::Latent,
-            None => CacheKind::Pages,
+    /// Plain attention, with no norms or RoPE.
+    pub fn new(heads: Heads, cache: usize) -> Self {
+        Self {
+            heads,
+            norms: None,
+            local_columns: None,
+            rope: None,
+            sinks: None,
+            is_latent: false,
+            cache,
+            shares_kv: false,
         }
     }
 
@@ -47,6 +57,7 @@ impl CoreAttention {
         rt: Runtime,
         mut qkv: Qkv,
         layout: TokenLayout,
+        selection: Option<BlockSelection>,
         exchange: impl FnOnce(Qkv) -> Result<Qkv>,
     ) -> Result<(Tensor, CoreAttentionSaved)> {
         let mut before_norms = None;
@@ -60,14 +71,47 @@ impl CoreAttention {
             qkv.key = keys.take(qkv.key, 1)?;
         }
         self.rotate(rt, &qkv, layout, false)?;
-        let (attended, attention) = layout.ulysses.forward(rt, &exchange(qkv)?, self.heads, self.sinks)?;
+        let (attended, attention) = layout.ulysses.forward(rt, &exchange(qkv)?, self.heads, self.sinks, selection)?;
         Ok((attended, CoreAttentionSaved { before_norms, attention }))
+    }
+
+    /// Attends to an earlier layer's keys and values. The queries have been rotated.
+    pub fn forward_to_shared(
+        &self,
+        rt: Runtime,
+        qkv: &Qkv,
+        layout: TokenLayout,
+    ) -> Result<(Tensor, CoreAttentionSaved)> {
+        let (attended, attention) = layout.ulysses.forward(rt, qkv, self.heads, self.sinks, None)?;
+        Ok((attended, CoreAttentionSaved { before_norms: None, attention }))
+    }
+
+    /// Returns the gradient of the queries before RoPE, and leaves those of the keys and values for their own layer.
+    pub fn backward_to_shared(&self, back: BackwardContext, saved: &CoreAttentionSaved, d: &Tensor) -> Result<Tensor> {
+        let BackwardContext { rt, layout, .. } = back;
+        let d = layout.ulysses.backward(rt, back.grads, &saved.attention, d, self.sinks)?;
+        self.add_shared_gradients(back, &d)?;
+        back.shared.keys_and_values.borrow_mut().insert(self.cache, [d.key, d.value]);
+        if let Some(rope) = self.rope {
+            rt.kernels.rotate(&d.query, &layout.rotations[rope], true)?;
+        }
+        Ok(d.query)
+    }
+
+    /// Adds to `d` the gradients that later layers have left for the same keys and values.
+    fn add_shared_gradients(&self, back: BackwardContext, d: &Qkv) -> Result<()> {
+        if let Some([d_key, d_value]) = back.shared.keys_and_values.borrow_mut().remove(&self.cache) {
+            back.rt.kernels.add(&d.key, &d_key)?;
+            back.rt.kernels.add(&d.value, &d_value)?;
+        }
+        Ok(())
     }
 
     /// Returns the gradients of the queries, keys and values. In MLA, the keys' gradient includes the values'.
     pub fn backward(&self, back: BackwardContext, saved: &CoreAttentionSaved, d: &Tensor) -> Result<Qkv> {
         let BackwardContext { rt, layout, .. } = back;
         let mut d = layout.ulysses.backward(rt, back.grads, &saved.attention, d, self.sinks)?;
+        self.add_shared_gradients(back, &d)?;
         if self.is_latent {
             rt.kernels.add(&d.key, &d.value)?;
         }

@@ -2,13 +2,13 @@
 //!
 //! ```text
 //! qkv, gate, strength, interval = projection(x)
-//! y = output(silu(gate) × norm(delta_rule(silu(convolve(qkv)), interval, strength)))
+//! y = output(activation(gate) × norm(delta_rule(silu(convolve(qkv)), interval, strength)))
 //! ```
 
 use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_kernels::Activation::Silu;
-use rlhf_kernels::{CacheKind, DeltaHeads, DeltaInput, DeltaParameterGradients, concatenate};
+use rlhf_kernels::{Activation, DeltaHeads, DeltaInput, DeltaParameterGradients, concatenate};
 
 use crate::layers::convolution::Convolution;
 use crate::layers::forward::Forward;
@@ -33,12 +33,14 @@ pub(crate) struct DeltaNet {
     pub heads: DeltaHeads,
     pub projection: Projection,
     pub projections: DeltaProjections,
+    /// Its cache also holds the delta rule's states.
     pub convolution: Convolution,
     /// `[value heads]`, as is `interval_bias`.
     pub log_rate: ParamId,
     pub interval_bias: ParamId,
     /// Normalises each value head.
     pub norm: Norm,
+    pub gate_activation: Activation,
     pub output: Linear,
 }
 
@@ -54,10 +56,6 @@ pub(crate) struct DeltaNetSaved {
 }
 
 impl DeltaNet {
-    pub fn cache(&self) -> CacheKind {
-        CacheKind::State([self.convolution.state_width(), self.heads.state_width()])
-    }
-
     fn delta_input(&self, rt: Runtime, qkv: Tensor, strength: &Tensor, interval: &Tensor) -> DeltaInput {
         DeltaInput {
             heads: self.heads,
@@ -110,9 +108,10 @@ impl DeltaNet {
         let [qkv, gate, strength, interval] = self.project(pass, &x)?;
         let convolved = self.convolution.forward(pass, &qkv)?;
         let activated = pass.activate(Silu, &convolved, None)?;
-        let delta_output = pass.delta_rule(&self.delta_input(pass.runtime(), activated, &strength, &interval))?;
+        let delta_output = pass
+            .delta_rule(&self.delta_input(pass.runtime(), activated, &strength, &interval), self.convolution.cache)?;
         let normed = pass.norm(Some(&self.norm), &delta_output, None)?;
-        let gated = pass.activate(Silu, &gate, Some(&normed))?;
+        let gated = pass.activate(self.gate_activation, &gate, Some(&normed))?;
         let y = pass.linear(&self.output, &pass.select_output_rows(&gated)?)?;
         Ok((y, DeltaNetSaved { qkv, gate, strength, interval, convolved, delta_output }))
     }
@@ -128,11 +127,11 @@ impl DeltaNet {
         let BackwardContext { rt, layout, .. } = back;
         let DeltaNetSaved { qkv, gate, strength, interval, convolved, delta_output } = saved;
         let normed = self.norm.forward(rt, &delta_output, None)?;
-        let gated = layout.select_output_rows(rt, &rt.kernels.activate(Silu, &gate, Some(&normed))?)?;
+        let gated = layout.select_output_rows(rt, &rt.kernels.activate(self.gate_activation, &gate, Some(&normed))?)?;
         let d_gated = self.output.backward(rt, back.grads, &gated, d_y, None)?;
         let d_gate = layout.select_backward(rt, d_gated, gate.dim(0)?)?;
         // This overwrites `normed` with its gradient.
-        rt.kernels.activate_backward(Silu, &d_gate, &gate, Some(&normed))?;
+        rt.kernels.activate_backward(self.gate_activation, &d_gate, &gate, Some(&normed))?;
         let d_delta_output = normed;
         self.norm.backward(rt, back.grads, &delta_output, &d_delta_output, None)?;
 

@@ -1,56 +1,74 @@
-//! The experts' gated MLP, `down(activation(gate(x)) × up(x))`, on rows that are sorted by expert. Each of the three
-//! linear layers is one grouped GEMM.
+//! The experts' MLP on rows that are sorted by expert: `down(activation(gate(x)) × up(x))`, or `down(activation(up(x)))`
+//! if it has no gate.
 
 use anyhow::Result;
 use candle_core::Tensor;
-use rlhf_kernels::{Activation, Stack};
+use rlhf_kernels::Activation;
 
-/// The current weights of one linear layer of each of this rank's experts.
-pub(crate) struct GroupedWeights {
-    /// `[inputs, outputs]` for each expert.
-    pub matrices: Stack,
-    /// `[experts × outputs]`
-    pub bias: Option<Tensor>,
-}
+use crate::layers::grouped_linear::{GroupedLinear, GroupedOps, GroupedWeights};
+use crate::layers::layout::BackwardContext;
+use crate::layers::runtime::Runtime;
 
-/// The current weights of this rank's experts. It borrows nothing, so a decode step's operations can own it.
-pub(crate) struct ExpertMlp {
+/// `Linear` is either a layer's parameters, or their current weights.
+pub(crate) struct ExpertMlp<Linear = GroupedLinear> {
     pub activation: Activation,
-    pub gate: GroupedWeights,
-    pub up: GroupedWeights,
-    pub down: GroupedWeights,
+    /// The gate if there is one, and then the up projection.
+    pub inputs: Vec<Linear>,
+    pub down: Linear,
 }
 
-/// The activations that the backward pass needs, each `[sorted rows, expert width]`.
-pub(crate) struct ExpertMlpSaved {
-    pub gate: Tensor,
-    pub up: Tensor,
-}
-
-/// Runs the MLP's operations, and knows which rows belong to each expert.
-pub(super) trait ExpertOps {
-    fn linear(&mut self, weights: &GroupedWeights, x: &Tensor) -> Result<Tensor>;
-
-    fn activate(&mut self, activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Tensor>;
-}
+/// The results of the input projections, each `[sorted rows, expert width]`.
+pub(crate) struct ExpertMlpSaved(Vec<Tensor>);
 
 impl ExpertMlp {
-    /// Maps `x [sorted rows, hidden]` to the same shape. It takes `x` by value, to free it as early as possible.
-    pub(super) fn forward(&self, ops: &mut impl ExpertOps, x: Tensor) -> Result<(Tensor, ExpertMlpSaved)> {
-        let gate = ops.linear(&self.gate, &x)?;
-        let up = ops.linear(&self.up, &x)?;
-        drop(x);
-        let activated = ops.activate(self.activation, &gate, &up)?;
-        let y = ops.linear(&self.down, &activated)?;
-        Ok((y, ExpertMlpSaved { gate, up }))
+    pub fn weights(&self, rt: Runtime) -> ExpertMlp<GroupedWeights> {
+        let inputs = self.inputs.iter().map(|linear| linear.weights(rt)).collect();
+        ExpertMlp { activation: self.activation, inputs, down: self.down.weights(rt) }
     }
 
-    /// Returns the FLOPs of the three GEMMs on this many rows.
+    /// Returns the gradient of the sorted rows, which `x` recomputes.
+    pub fn backward(
+        &self,
+        back: BackwardContext,
+        x: impl FnOnce() -> Result<Tensor>,
+        saved: ExpertMlpSaved,
+        d_y: Tensor,
+        starts: &[usize],
+    ) -> Result<Tensor> {
+        let kernels = back.rt.kernels;
+        let ExpertMlpSaved(mut parts) = saved;
+        let activated = kernels.activate(self.activation, &parts[0], parts.get(1))?;
+        let d_first = self.down.backward(back, &activated, &d_y, None, starts)?;
+        // This overwrites the second part with its gradient, so that `parts` ends up with both gradients.
+        kernels.activate_backward(self.activation, &d_first, &parts[0], parts.get(1))?;
+        parts[0] = d_first;
+        drop((d_y, activated));
+        let x = x()?;
+        let mut d_x = self.inputs[0].backward(back, &x, &parts[0], None, starts)?;
+        for (linear, d) in self.inputs.iter().zip(&parts).skip(1) {
+            d_x = linear.backward(back, &x, d, Some(d_x), starts)?;
+        }
+        Ok(d_x)
+    }
+}
+
+impl<Linear> ExpertMlp<Linear> {
+    pub fn linears(&self) -> impl Iterator<Item = &Linear> {
+        self.inputs.iter().chain([&self.down])
+    }
+}
+
+impl ExpertMlp<GroupedWeights> {
+    /// Maps `x [sorted rows, width]` to the same shape. It takes `x` by value, to free it as early as possible.
+    pub(super) fn forward(&self, ops: &mut impl GroupedOps, x: Tensor) -> Result<(Tensor, ExpertMlpSaved)> {
+        let parts = self.inputs.iter().map(|linear| linear.forward(ops, &x)).collect::<Result<Vec<_>>>()?;
+        drop(x);
+        let activated = ops.activate(self.activation, &parts[0], parts.get(1))?;
+        Ok((self.down.forward(ops, &activated)?, ExpertMlpSaved(parts)))
+    }
+
+    /// Returns the FLOPs of the GEMMs on this many rows.
     pub fn flops(&self, rows: usize) -> u64 {
-        let flops = |layer: &GroupedWeights| {
-            let [inputs, outputs] = layer.matrices.dims();
-            2 * (rows * inputs * outputs) as u64
-        };
-        flops(&self.gate) + flops(&self.up) + flops(&self.down)
+        self.linears().map(|linear| linear.flops(rows)).sum()
     }
 }

@@ -6,9 +6,10 @@
 use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_dist::ProcessGroup;
-use rlhf_kernels::{Activation, ExpertGroups, Kernels};
+use rlhf_kernels::{Activation, ExpertGroups, Kernels, Stack};
 
-use crate::layers::expert_mlp::{ExpertMlp, ExpertMlpSaved, ExpertOps, GroupedWeights};
+use crate::layers::expert_mlp::{ExpertMlp, ExpertMlpSaved};
+use crate::layers::grouped_linear::{GroupedOps, GroupedWeights};
 use crate::params::AxisPartition;
 
 /// The sizes and the row order of one layer's all-to-alls, for one micro-batch.
@@ -66,7 +67,7 @@ pub(crate) struct LocalExperts {
     pub group: ProcessGroup,
     /// Which experts each rank holds.
     pub experts: AxisPartition,
-    pub mlp: ExpertMlp,
+    pub mlp: ExpertMlp<GroupedWeights>,
 }
 
 /// What the backward pass needs of the rows that this rank's experts computed.
@@ -105,16 +106,20 @@ struct KernelOps<'a> {
     starts: &'a [usize],
 }
 
-impl ExpertOps for KernelOps<'_> {
-    fn linear(&mut self, weights: &GroupedWeights, x: &Tensor) -> Result<Tensor> {
-        let y = self.kernels.matmul_groups(None, x, &weights.matrices, self.starts)?;
-        if let Some(bias) = &weights.bias {
+impl GroupedOps for KernelOps<'_> {
+    fn matmul(&mut self, x: &Tensor, matrices: &Stack, bias: Option<&Tensor>) -> Result<Tensor> {
+        let y = self.kernels.matmul_groups(None, x, matrices, self.starts)?;
+        if let Some(bias) = bias {
             self.kernels.add_groups(&y, bias, self.starts)?;
         }
         Ok(y)
     }
 
-    fn activate(&mut self, activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
-        Ok(self.kernels.activate(activation, gate, Some(up))?)
+    fn activate(&mut self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
+        Ok(self.kernels.activate(activation, x, up)?)
+    }
+
+    fn add(&mut self, x: &Tensor, y: &Tensor) -> Result<()> {
+        Ok(self.kernels.add(x, y)?)
     }
 }

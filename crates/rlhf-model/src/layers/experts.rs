@@ -4,70 +4,40 @@
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
-use rlhf_kernels::{Activation, ExpertGroups, Indices, Stack};
+use rlhf_kernels::{ExpertGroups, Indices};
 
-use crate::layers::expert_mlp::{ExpertMlp, ExpertMlpSaved, ExpertOps, GroupedWeights};
+use crate::layers::expert_mlp::{ExpertMlp, ExpertMlpSaved};
 use crate::layers::expert_parallel::{ExpertParallelSaved, LocalExperts};
-use crate::layers::forward::Forward;
+use crate::layers::forward::{DispatchOf, Forward};
+use crate::layers::grouped_linear::PassOps;
 use crate::layers::layout::BackwardContext;
 use crate::layers::linear::Linear;
 use crate::layers::mlp::{Mlp, MlpSaved};
+use crate::layers::norm::Norm;
 use crate::layers::router::{Router, RouterSaved};
-use crate::layers::runtime::Runtime;
-use crate::params::{AxisPartition, ParamId};
-
-/// One linear layer for each expert, stacked into one parameter.
-pub(crate) struct GroupedLinear {
-    /// `[experts × outputs, inputs]`
-    pub weight: ParamId,
-    /// `[experts × outputs]`
-    pub bias: Option<ParamId>,
-    /// The number of experts on this rank.
-    pub experts: usize,
-}
-
-impl GroupedLinear {
-    fn weights(&self, rt: Runtime) -> GroupedWeights {
-        GroupedWeights {
-            matrices: Stack::new(rt.weight(self.weight), self.experts).t(),
-            bias: self.bias.map(|bias| rt.tensor(bias)),
-        }
-    }
-
-    /// Works as [`Linear::backward`] does, on rows that are sorted into `groups`.
-    fn backward(
-        &self,
-        back: BackwardContext,
-        x: &Tensor,
-        d_y: &Tensor,
-        d_x: Option<Tensor>,
-        groups: &ExpertGroups,
-    ) -> Result<Tensor> {
-        let rt = back.rt;
-        if let Some(d_weight) = back.grads.get(self.weight) {
-            rt.matmul_groups_backward(&Stack::new(d_weight, self.experts), d_y, x, &groups.starts)?;
-        }
-        if let Some(d_bias) = self.bias.and_then(|bias| back.grads.get(bias)) {
-            rt.kernels.add_groups_backward(&d_bias, d_y, &groups.starts)?;
-        }
-        rt.matmul_groups(d_x, d_y, &Stack::new(rt.weight(self.weight), self.experts), &groups.starts)
-    }
-}
+use crate::params::AxisPartition;
 
 pub(crate) struct Experts {
     pub router: Router,
-    pub activation: Activation,
     /// The intermediate size of one expert.
     pub width: usize,
     /// With expert parallelism, which experts each rank holds.
     pub expert_partition: Option<AxisPartition>,
-    pub gate: GroupedLinear,
-    pub up: GroupedLinear,
-    pub down: GroupedLinear,
+    /// Normalises the input of the routed experts, if the router has its own norm.
+    pub norm: Option<Norm>,
+    pub latent: Option<LatentProjections>,
+    pub mlp: ExpertMlp,
     /// The shared expert, which every token goes through.
     pub shared: Option<Mlp>,
     /// Weights the shared expert's output. It is a router with one expert.
     pub shared_gate: Option<Router>,
+}
+
+/// The projections into and out of a narrower space that the routed experts work in.
+pub(crate) struct LatentProjections {
+    pub down: Linear,
+    pub up: Linear,
+    pub width: usize,
 }
 
 /// How the pairs of a packed batch were dispatched.
@@ -79,14 +49,20 @@ pub(crate) struct PackedDispatch {
 
 /// The activations that the output and the backward pass need.
 pub(crate) struct ExpertsSaved<Dispatch> {
+    routed: RoutedSaved<Dispatch>,
+    /// The experts' input, if it is a latent projection.
+    latent: Option<Tensor>,
+    shared: Option<MlpSaved>,
+    gated_shared: Option<GatedSharedExpert>,
+}
+
+struct RoutedSaved<Dispatch> {
     router: RouterSaved,
     dispatch: Dispatch,
     /// `None` after an all-to-all, in which case `dispatch` has these activations.
     mlp: Option<ExpertMlpSaved>,
-    /// The experts' outputs, `[pairs, hidden]`, sorted by expert.
+    /// The experts' outputs, `[pairs, _]`, sorted by expert.
     outputs: Tensor,
-    shared: Option<MlpSaved>,
-    gated_shared: Option<GatedSharedExpert>,
 }
 
 /// The weight of a gated shared expert, and its output before it is weighted.
@@ -95,67 +71,56 @@ struct GatedSharedExpert {
     output: Tensor,
 }
 
-/// Runs the experts' MLP as part of a forward pass.
-struct PassOps<'a, F: Forward> {
-    pass: &'a mut F,
-    dispatch: &'a F::Dispatch,
-}
-
-impl<F: Forward> ExpertOps for PassOps<'_, F> {
-    fn linear(&mut self, weights: &GroupedWeights, x: &Tensor) -> Result<Tensor> {
-        self.pass.matmul_groups(x, weights.matrices.clone(), weights.bias.clone(), Some(self.dispatch))
-    }
-
-    fn activate(&mut self, activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
-        self.pass.activate(activation, gate, Some(up))
-    }
-}
-
 impl Experts {
     /// Runs the part of the forward pass that the backward pass needs: everything but the final weighted sum.
-    pub fn start_forward<F: Forward>(&self, pass: &mut F, x: &Tensor) -> Result<ExpertsSaved<F::Dispatch>> {
-        let router = route(pass, &self.router, x)?;
-        let mlp = self.mlp(pass.runtime());
-        let mut mlp_saved = None;
-        let (outputs, dispatch) = match &self.expert_partition {
-            Some(experts) if !pass.gathers_rows_for_experts() => {
-                let local = LocalExperts { group: pass.runtime().params.ranks.experts, experts: experts.clone(), mlp };
-                pass.expert_parallel_forward(&self.router, local, x, &router.routes)?
-            }
-            partition => {
-                let (sorted, dispatch) = pass.dispatch(&self.router, partition.as_ref(), x, &router.routes)?;
-                let (outputs, saved) = mlp.forward(&mut PassOps { pass, dispatch: &dispatch }, sorted)?;
-                mlp_saved = Some(saved);
-                (outputs, dispatch)
-            }
-        };
+    pub fn start_forward<F: Forward>(&self, pass: &mut F, x: &Tensor) -> Result<ExpertsSaved<DispatchOf<F>>> {
+        let router = self.router.forward(pass, x)?;
+        let normed = pass.norm(self.norm.as_ref(), x, None)?;
+        let latent = self.latent.as_ref().map(|latent| pass.linear(&latent.down, &normed)).transpose()?;
+        let routed = self.run_experts(pass, latent.as_ref().unwrap_or(&normed), router)?;
 
         let mut shared = None;
         let mut gated_shared = None;
         if let Some(shared_mlp) = &self.shared {
             let saved = shared_mlp.start_forward(pass, x)?;
             if let Some(gate) = &self.shared_gate {
-                let gate = route(pass, gate, x)?;
+                let gate = gate.forward(pass, x)?;
                 let output = shared_mlp.finish_forward(pass, &saved)?;
                 gated_shared = Some(GatedSharedExpert { gate, output });
             }
             shared = Some(saved);
         }
-        Ok(ExpertsSaved { router, dispatch, mlp: mlp_saved, outputs, shared, gated_shared })
+        Ok(ExpertsSaved { routed, latent, shared, gated_shared })
     }
 
-    fn mlp(&self, rt: Runtime) -> ExpertMlp {
-        ExpertMlp {
-            activation: self.activation,
-            gate: self.gate.weights(rt),
-            up: self.up.weights(rt),
-            down: self.down.weights(rt),
+    fn run_experts<F: Forward>(
+        &self,
+        pass: &mut F,
+        x: &Tensor,
+        router: RouterSaved,
+    ) -> Result<RoutedSaved<DispatchOf<F>>> {
+        let mlp = self.mlp.weights(pass.runtime());
+        match &self.expert_partition {
+            Some(experts) if !pass.gathers_rows_for_experts() => {
+                let local = LocalExperts { group: pass.runtime().params.ranks.experts, experts: experts.clone(), mlp };
+                let (outputs, dispatch) = pass.expert_parallel_forward(&self.router, local, x, &router.routes)?;
+                Ok(RoutedSaved { router, dispatch, mlp: None, outputs })
+            }
+            partition => {
+                let (sorted, dispatch) = pass.dispatch(&self.router, partition.as_ref(), x, &router.routes)?;
+                let (outputs, saved) = mlp.forward(&mut PassOps { pass, dispatch: Some(&dispatch) }, sorted)?;
+                Ok(RoutedSaved { router, dispatch, mlp: Some(saved), outputs })
+            }
         }
     }
 
     /// Finishes the forward pass, and returns the layer's output.
-    pub fn finish_forward<F: Forward>(&self, pass: &mut F, saved: &ExpertsSaved<F::Dispatch>) -> Result<Tensor> {
-        let y = pass.combine(&saved.outputs, &saved.router.routes.weights, Some(&saved.dispatch))?;
+    pub fn finish_forward<F: Forward>(&self, pass: &mut F, saved: &ExpertsSaved<DispatchOf<F>>) -> Result<Tensor> {
+        let RoutedSaved { router, dispatch, outputs, .. } = &saved.routed;
+        let mut y = pass.combine(outputs, &router.routes.weights, Some(dispatch))?;
+        if let Some(latent) = &self.latent {
+            y = pass.linear(&latent.up, &y)?;
+        }
         let shared_output = if let Some(GatedSharedExpert { gate, output }) = &saved.gated_shared {
             pass.combine(output, &gate.routes.weights, None)?
         } else if let (Some(mlp), Some(saved)) = (&self.shared, &saved.shared) {
@@ -176,27 +141,9 @@ impl Experts {
         d_y: &Tensor,
     ) -> Result<Tensor> {
         let kernels = back.rt.kernels;
-        let ExpertsSaved { router, dispatch, mlp, outputs, shared, gated_shared } = saved;
-        let groups = dispatch.groups;
+        let ExpertsSaved { routed, latent, shared, gated_shared } = saved;
         let x = x()?;
-
-        // This overwrites `outputs` with its gradient.
-        let d_weights = kernels.combine_backward(d_y, &outputs, &groups.places, &router.routes.weights)?;
-        let d_outputs = outputs;
-        let d_sorted = if let Some(ExpertParallelSaved { all_to_all, input, mlp }) = dispatch.expert_parallel {
-            let d_received = all_to_all.dispatch(kernels, &d_outputs)?;
-            let d_input = self.mlp_backward(back, || Ok(input), mlp, d_received, &all_to_all.received)?;
-            all_to_all.combine(kernels, &d_input)?
-        } else {
-            let mlp = mlp.context("the experts' activations were not saved")?;
-            let sorted_input = || Ok(kernels.gather(&x, &groups.tokens)?);
-            self.mlp_backward(back, sorted_input, mlp, d_outputs, &groups)?
-        };
-        // Dispatch copied each token for each of its experts, so a token's gradient is the sum over its pairs.
-        let ones = Tensor::ones(d_weights.shape(), DType::F32, x.device())?;
-        let d_x = kernels.combine(&d_sorted, &groups.places, &ones)?;
-        let mut d_x = self.router.backward(back, &x, &router, &d_weights, d_x)?;
-
+        let mut d_x = self.routed_backward(back, &x, latent, routed, d_y)?;
         let mut d_shared = d_y.clone();
         if let (Some(shared_gate), Some(GatedSharedExpert { gate, output })) = (&self.shared_gate, gated_shared) {
             let in_order = Indices::from_iter(0..x.dim(0)?);
@@ -210,44 +157,77 @@ impl Experts {
         Ok(d_x)
     }
 
-    /// Runs the backward pass of [`ExpertMlp::forward`], and returns the gradient of the sorted rows that `input`
-    /// gives.
-    fn mlp_backward(
+    /// Returns the gradient of `x` through the routed experts and the router.
+    fn routed_backward(
         &self,
         back: BackwardContext,
-        input: impl FnOnce() -> Result<Tensor>,
-        saved: ExpertMlpSaved,
-        d_outputs: Tensor,
-        groups: &ExpertGroups,
+        x: &Tensor,
+        latent: Option<Tensor>,
+        saved: RoutedSaved<PackedDispatch>,
+        d_y: &Tensor,
     ) -> Result<Tensor> {
-        let kernels = back.rt.kernels;
-        let ExpertMlpSaved { gate, up } = saved;
-        let activated = kernels.activate(self.activation, &gate, Some(&up))?;
-        let d_gate = self.down.backward(back, &activated, &d_outputs, None, groups)?;
-        // This overwrites `up` with its gradient.
-        kernels.activate_backward(self.activation, &d_gate, &gate, Some(&up))?;
-        let d_up = up;
-        drop((d_outputs, activated, gate));
-        let input = input()?;
-        let d_input = self.gate.backward(back, &input, &d_gate, None, groups)?;
-        self.up.backward(back, &input, &d_up, Some(d_input), groups)
+        let BackwardContext { rt, grads, .. } = back;
+        let kernels = rt.kernels;
+        let RoutedSaved { router, dispatch, mlp, outputs } = saved;
+        let groups = dispatch.groups;
+        let weights = &router.routes.weights;
+        let normed = match &self.norm {
+            Some(norm) => norm.forward(rt, x, None)?,
+            None => x.clone(),
+        };
+        let mut d_combined = d_y.clone();
+        if let Some(projections) = &self.latent {
+            let combined = kernels.combine(&outputs, &groups.places, weights)?;
+            d_combined = projections.up.backward(rt, grads, &combined, d_y, None)?;
+        }
+
+        // This overwrites `outputs` with its gradient.
+        let d_weights = kernels.combine_backward(&d_combined, &outputs, &groups.places, weights)?;
+        let d_outputs = outputs;
+        let d_sorted = if let Some(ExpertParallelSaved { all_to_all, input, mlp }) = dispatch.expert_parallel {
+            let d_received = all_to_all.dispatch(kernels, &d_outputs)?;
+            let d_input = self.mlp.backward(back, || Ok(input), mlp, d_received, &all_to_all.received.starts)?;
+            all_to_all.combine(kernels, &d_input)?
+        } else {
+            let mlp = mlp.context("the experts' activations were not saved")?;
+            let sorted_input = || Ok(kernels.gather(latent.as_ref().unwrap_or(&normed), &groups.tokens)?);
+            self.mlp.backward(back, sorted_input, mlp, d_outputs, &groups.starts)?
+        };
+        // Dispatch copied each token for each of its experts, so a token's gradient is the sum over its pairs.
+        let ones = Tensor::ones(d_weights.shape(), DType::F32, x.device())?;
+        let mut d_x = kernels.combine(&d_sorted, &groups.places, &ones)?;
+
+        if let Some(projections) = &self.latent {
+            d_x = projections.down.backward(rt, grads, &normed, &d_x, None)?;
+        }
+        if let Some(norm) = &self.norm {
+            norm.backward(rt, grads, x, &d_x, None)?;
+        }
+        self.router.backward(back, x, &router, &d_weights, d_x)
     }
 
-    /// Returns the linear layers of the routers and of the shared expert.
+    /// Returns the linear layers that every token goes through.
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
         let routers = [&self.router].into_iter().chain(&self.shared_gate).map(|router| &router.linear);
-        routers.chain(self.shared.iter().flat_map(Mlp::linears))
+        let latent = self.latent.iter().flat_map(|latent| [&latent.down, &latent.up]);
+        routers.chain(latent).chain(self.shared.iter().flat_map(Mlp::linears))
+    }
+
+    /// Returns the width of an expert's input and output.
+    pub fn row_width(&self, hidden: usize) -> usize {
+        self.latent.as_ref().map_or(hidden, |latent| latent.width)
+    }
+
+    /// Returns the number of this rank's weights in one expert.
+    pub fn expert_weights(&self, hidden: usize) -> usize {
+        self.mlp.linears().count() * self.width * self.row_width(hidden)
     }
 
     pub fn saved_width(&self, hidden: usize) -> usize {
         let shared = self.shared.as_ref().map_or(0, |mlp| mlp.saved_width() + hidden);
         // Expert parallelism saves each pair's input as well as its output.
         let rows_per_pair = if self.expert_partition.is_some() { 2 } else { 1 };
-        self.router.routing.top_k * (2 * self.width + rows_per_pair * hidden) + 2 * self.router.experts + shared
+        let pair_width = self.mlp.inputs.len() * self.width + rows_per_pair * self.row_width(hidden);
+        self.router.routing.top_k * pair_width + 2 * self.router.experts + shared
     }
-}
-
-fn route(pass: &mut impl Forward, router: &Router, x: &Tensor) -> Result<RouterSaved> {
-    let (logits, routes) = pass.route(router, x)?;
-    Ok(RouterSaved { logits, routes })
 }

@@ -2,13 +2,17 @@
 //! the trainer compute the same thing. A packed batch runs each operation immediately, and a decode step turns it into
 //! an [`Op`](rlhf_kernels::Op).
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use candle_core::Tensor;
-use rlhf_kernels::{Activation, DeltaInput, Qkv, Routes, Stack};
+use rlhf_kernels::{Activation, DeltaInput, Filter, Indices, MambaInput, NgramHash, Qkv, Routes, Stack};
 
-use crate::layers::core_attention::CoreAttention;
-use crate::layers::embedding::Embedding;
+use crate::layers::core_attention::{CoreAttention, CoreAttentionSaved};
+use crate::layers::embedding::{Embedding, Table};
 use crate::layers::expert_parallel::LocalExperts;
+use crate::layers::experts::PackedDispatch;
+use crate::layers::indexer::IndexerOutput;
 use crate::layers::linear::Linear;
 use crate::layers::norm::Norm;
 use crate::layers::projection::Projection;
@@ -16,16 +20,42 @@ use crate::layers::router::Router;
 use crate::layers::runtime::Runtime;
 use crate::params::AxisPartition;
 
-/// Activations are `[rows, _]`.
-pub(crate) trait Forward {
+/// The types that a kind of forward pass saves.
+pub(crate) trait SavedTypes {
     /// What attention saves for the backward pass.
-    type AttentionSaved;
+    type Attention;
     /// How an MoE layer's rows were sorted by expert.
     type Dispatch;
+}
+
+/// What a packed batch saves. Only it has a backward pass.
+pub(crate) enum PackedSaved {}
+
+impl SavedTypes for PackedSaved {
+    type Attention = CoreAttentionSaved;
+    type Dispatch = PackedDispatch;
+}
+
+pub(crate) type AttentionSavedBy<F> = <<F as Forward>::Saved as SavedTypes>::Attention;
+pub(crate) type DispatchOf<F> = <<F as Forward>::Saved as SavedTypes>::Dispatch;
+
+/// Activations are `[rows, _]`.
+pub(crate) trait Forward {
+    type Saved: SavedTypes;
 
     fn runtime(&self) -> Runtime<'_>;
 
+    /// Returns the largest number of tokens that any row attends to, if no later pass continues these sequences.
+    fn longest_context(&self) -> Option<usize> {
+        None
+    }
+
+    /// Returns this rank's part of the rows' embeddings, before they are all-reduced and scaled.
     fn embed(&mut self, embedding: &Embedding) -> Result<Tensor>;
+
+    /// Returns this rank's part of the embeddings of the rows' n-grams. A packed batch also returns their rows of the
+    /// table.
+    fn embed_ngrams(&mut self, table: &Table, hash: &Arc<NgramHash>) -> Result<(Tensor, Indices)>;
 
     /// Announces that the operations that follow belong to this block.
     fn enter_block(&mut self, layer: usize);
@@ -39,18 +69,15 @@ pub(crate) trait Forward {
     /// Computes `x += y`, where `y` is one row or has the shape of `x`.
     fn add(&mut self, x: &Tensor, y: &Tensor) -> Result<()>;
 
-    /// Computes `x += residual`. An implementation may fuse the addition into the next `norm`, which must therefore be
-    /// that of `x`.
-    fn add_residual(&mut self, x: &Tensor, residual: &Tensor) -> Result<()> {
-        self.add(x, residual)
-    }
-
     /// All-reduces `x` in place over the tensor-parallel group.
     fn all_reduce(&mut self, x: &Tensor) -> Result<()>;
 
     fn linear(&mut self, linear: &Linear, x: &Tensor) -> Result<Tensor>;
 
-    /// The results may be column ranges of one matrix. Only `activate`, `attend` and `concatenate` accept such views.
+    fn linear_in_float32(&mut self, linear: &Linear, x: &Tensor) -> Result<Tensor>;
+
+    /// The results may be column ranges of one matrix. Only `activate`, `attend`, `concatenate` and `contiguous` accept
+    /// such views.
     fn project(&mut self, projection: &Projection, x: &Tensor) -> Result<Vec<Tensor>>;
 
     fn activate(&mut self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor>;
@@ -58,20 +85,37 @@ pub(crate) trait Forward {
     /// Concatenates views of rank 3 along their last axis, into a contiguous tensor.
     fn concatenate(&mut self, parts: &[Tensor]) -> Result<Tensor>;
 
-    /// Adds the `biases` of the queries, keys and values, and then runs `attend`.
+    /// Applies the model's RoPE with this index to `x`, in place.
+    fn rotate(&mut self, x: &Tensor, rope: usize) -> Result<()>;
+
+    /// Adds the `biases` of the queries, keys and values, and then runs `attend`. With an `indexer`, it is sparse.
     fn attend(
         &mut self,
         attend: &CoreAttention,
         qkv: Qkv,
         biases: [Option<Tensor>; 3],
-    ) -> Result<(Tensor, Self::AttentionSaved)>;
+        indexer: Option<IndexerOutput>,
+    ) -> Result<(Tensor, AttentionSavedBy<Self>)>;
 
-    fn convolve(&mut self, x: &Tensor, weight: &Tensor) -> Result<Tensor>;
+    /// Attends with rotated queries to the keys and values of the earlier layer that has the same cache.
+    fn attend_to_shared(&mut self, attend: &CoreAttention, query: Tensor) -> Result<(Tensor, AttentionSavedBy<Self>)>;
 
-    fn delta_rule(&mut self, input: &DeltaInput) -> Result<Tensor>;
+    /// This and the next two are recurrent. `cache` is the index of the cache that holds their states in decoding.
+    fn convolve(&mut self, x: &Tensor, filter: &Filter, cache: usize) -> Result<Tensor>;
 
-    /// Returns the router's float32 logits, and the routes.
-    fn route(&mut self, router: &Router, x: &Tensor) -> Result<(Tensor, Routes)>;
+    fn delta_rule(&mut self, input: &DeltaInput, cache: usize) -> Result<Tensor>;
+
+    fn selective_scan(&mut self, input: &MambaInput, cache: usize) -> Result<Tensor>;
+
+    /// This and the next two call the [`Kernels`](rlhf_kernels::Kernels) of the same names.
+    fn gated_mean(&mut self, gate: &Tensor, x: &Tensor, streams: usize) -> Result<Tensor>;
+
+    fn broadcast_streams(&mut self, x: &Tensor, weights: &Tensor, residual: Option<&Tensor>) -> Result<Tensor>;
+
+    fn dot_streams(&mut self, x: &Tensor, y: &Tensor) -> Result<Tensor>;
+
+    /// Selects each row's experts from the router's float32 logits.
+    fn route(&mut self, router: &Router, logits: &Tensor) -> Result<Routes>;
 
     /// Whether `dispatch` and `combine` implement expert parallelism, with an all-gather and a reduce-scatter. If not,
     /// the layer calls `expert_parallel_forward`.
@@ -87,7 +131,7 @@ pub(crate) trait Forward {
         expert_partition: Option<&AxisPartition>,
         x: &Tensor,
         routes: &Routes,
-    ) -> Result<(Tensor, Self::Dispatch)>;
+    ) -> Result<(Tensor, DispatchOf<Self>)>;
 
     /// Returns the experts' outputs for this rank's pairs, using one all-to-all to dispatch and one to combine.
     fn expert_parallel_forward(
@@ -96,7 +140,7 @@ pub(crate) trait Forward {
         experts: LocalExperts,
         x: &Tensor,
         routes: &Routes,
-    ) -> Result<(Tensor, Self::Dispatch)>;
+    ) -> Result<(Tensor, DispatchOf<Self>)>;
 
     /// Computes a grouped GEMM, and adds the `bias`. Without a `dispatch`, the groups are of equal size.
     fn matmul_groups(
@@ -104,14 +148,19 @@ pub(crate) trait Forward {
         a: &Tensor,
         b: Stack,
         bias: Option<Tensor>,
-        dispatch: Option<&Self::Dispatch>,
+        dispatch: Option<&DispatchOf<Self>>,
     ) -> Result<Tensor>;
 
     /// Returns each token's weighted sum of its rows of `x`. Without a `dispatch`, the rows are in token order.
-    fn combine(&mut self, x: &Tensor, weights: &Tensor, dispatch: Option<&Self::Dispatch>) -> Result<Tensor>;
+    fn combine(&mut self, x: &Tensor, weights: &Tensor, dispatch: Option<&DispatchOf<Self>>) -> Result<Tensor>;
 
     fn scale(&mut self, x: &Tensor, factor: f32) -> Result<Tensor> {
         if factor == 1.0 { Ok(x.clone()) } else { self.activate(Activation::Linear(factor), x, None) }
+    }
+
+    /// Returns a column range of a matrix as a contiguous tensor, which may or may not be a copy.
+    fn contiguous(&mut self, x: &Tensor) -> Result<Tensor> {
+        if x.is_contiguous() { Ok(x.clone()) } else { self.flatten(x.unsqueeze(1)?) }
     }
 
     /// Copies a view of `[rows, n, width]` into a contiguous `[rows, n × width]`.

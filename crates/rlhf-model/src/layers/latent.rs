@@ -5,16 +5,18 @@
 //! key, `[rotated part, latent]`, which is also the value and is all that the KV cache stores. Training uses the same
 //! form, so that it rounds as decoding does.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use candle_core::Tensor;
-use rlhf_kernels::{ExpertGroups, Qkv, Stack, Weight, concatenate};
+use rlhf_kernels::{ExpertGroups, Qkv, concatenate};
 
 use crate::layers::core_attention::{CoreAttention, CoreAttentionSaved};
-use crate::layers::forward::Forward;
+use crate::layers::forward::{AttentionSavedBy, Forward};
+use crate::layers::grouped_linear::{GroupedAdapter, GroupedLinear, GroupedMatrix};
 use crate::layers::layout::BackwardContext;
-use crate::layers::linear::Linear;
+use crate::layers::linear::{Adapter, Linear};
 use crate::layers::norm::Norm;
-use crate::params::ParamId;
 
 #[derive(Clone, Copy)]
 pub(crate) struct LatentSizes {
@@ -39,8 +41,10 @@ pub(crate) struct LatentAttention {
     /// Projects to the latent vector and the key's rotated part.
     pub kv_down: Linear,
     pub latent_norm: Norm,
-    /// `[heads × (plain + value), latent]`: each head's key projection, and then its value projection.
-    pub kv_up: ParamId,
+    /// Each head's key projection, transposed: from a query's plain part to the latent space.
+    pub key_up: GroupedLinear,
+    /// Each head's value projection. It shares a parameter with `key_up`.
+    pub value_up: GroupedLinear,
     pub attend: CoreAttention,
     pub output: Linear,
 }
@@ -59,13 +63,22 @@ pub(crate) struct LatentSaved<CoreSaved> {
     values: Tensor,
 }
 
-/// Each head's `[plain, latent]` key projection and `[value, latent]` value projection.
-struct HeadProjections {
-    keys: Stack,
-    values: Stack,
-}
-
 impl LatentSizes {
+    /// Divides `kv_b_proj`, of `[heads × (plain + value), latent]`, into [`key_up`](LatentAttention::key_up) and
+    /// [`value_up`](LatentAttention::value_up).
+    pub fn split_by_head(self, linear: &Linear) -> [GroupedLinear; 2] {
+        let part = |rows: Range<usize>, rows_are_outputs: bool| {
+            let by_head = |id| GroupedMatrix { id, groups: self.heads, rows: Some(rows.clone()), rows_are_outputs };
+            let adapter = linear.adapter.map(|Adapter { a, b, scale }| {
+                let shared = GroupedMatrix { rows_are_outputs, ..GroupedMatrix::new(a, 1) };
+                let [first, second] = if rows_are_outputs { [shared, by_head(b)] } else { [by_head(b), shared] };
+                GroupedAdapter { first, second, scale }
+            });
+            GroupedLinear { weight: by_head(linear.weight), bias: None, adapter }
+        };
+        [part(0..self.plain, false), part(self.plain..self.plain + self.value, true)]
+    }
+
     /// Returns views of the rotated part, which is the last columns of `x [tokens, n, _]`. Concatenated, they have each
     /// pair's first element in the first half, as the RoPE kernel expects.
     fn rotated_parts(self, x: &Tensor) -> Result<Vec<Tensor>> {
@@ -94,22 +107,12 @@ impl LatentSizes {
     fn by_head(self, x: &Tensor, first: usize, count: usize) -> Result<Tensor> {
         Ok(x.reshape((x.dim(0)?, self.heads, ()))?.narrow(2, first, count)?.transpose(0, 1)?)
     }
-
-    /// Splits `kv_up`, or its gradient, into the key projections and the value projections.
-    fn projections(self, matrix: impl Into<Weight>) -> HeadProjections {
-        let whole = Stack::new(matrix, self.heads);
-        HeadProjections {
-            keys: Stack { rows: 0..self.plain, ..whole.clone() },
-            values: Stack { rows: self.plain..self.plain + self.value, ..whole },
-        }
-    }
 }
 
 impl LatentAttention {
-    pub fn forward<F: Forward>(&self, pass: &mut F, x: Tensor) -> Result<(Tensor, LatentSaved<F::AttentionSaved>)> {
+    pub fn forward<F: Forward>(&self, pass: &mut F, x: Tensor) -> Result<(Tensor, LatentSaved<AttentionSavedBy<F>>)> {
         let sizes = self.sizes;
         let tokens = x.dim(0)?;
-        let projections = sizes.projections(pass.runtime().weight(self.kv_up));
 
         // Each head's query is `[rotated part, plain part × key projection]`.
         let mut low_rank_query = None;
@@ -122,7 +125,7 @@ impl LatentAttention {
         let query = pass.linear(&self.query, &query_input)?;
         let plain = pass.concatenate(&[sizes.by_head(&query, 0, sizes.plain)?])?.flatten_to(1)?;
         let mut parts = sizes.rotated_parts(&query.reshape((tokens, sizes.heads, ()))?)?;
-        parts.push(sizes.by_token(&pass.matmul_groups(&plain, projections.keys, None, None)?)?);
+        parts.push(sizes.by_token(&self.key_up.forward(pass, &plain)?)?);
         let query = pass.concatenate(&parts)?.flatten_from(1)?;
 
         // The one key, which is also the value, is `[rotated part, norm(latent)]`.
@@ -134,10 +137,10 @@ impl LatentAttention {
 
         // The latent part of each head's result goes through that head's value projection.
         let qkv = Qkv { query, value: key.clone(), key };
-        let (attended, core) = pass.attend(&self.attend, qkv, [None, None, None])?;
+        let (attended, core) = pass.attend(&self.attend, qkv, [None, None, None], None)?;
         let attended = sizes.by_head(&pass.select_output_rows(&attended)?, sizes.rotated, sizes.latent)?;
         let attended = pass.concatenate(&[attended])?.flatten_to(1)?;
-        let values = sizes.by_token(&pass.matmul_groups(&attended, projections.values.t(), None, None)?)?;
+        let values = sizes.by_token(&self.value_up.forward(pass, &attended)?)?;
         let values = pass.flatten(values)?;
         let y = pass.linear(&self.output, &values)?;
         Ok((y, LatentSaved { core, low_rank_query, latent, plain, attended, values }))
@@ -156,7 +159,6 @@ impl LatentAttention {
         let LatentSaved { core, low_rank_query, latent, plain, attended, values } = saved;
         let sizes = self.sizes;
         let tokens = latent.dim(0)?;
-        let projections = sizes.projections(rt.weight(self.kv_up));
         let starts = |x: &Tensor| ExpertGroups::equal(sizes.heads, x.dims()[0]);
         let by_head =
             |x: &Tensor, first, count| anyhow::Ok(sizes.by_head(x, first, count)?.contiguous()?.flatten_to(1)?);
@@ -164,19 +166,13 @@ impl LatentAttention {
         // Back through the output layer, the value projections and attention.
         let d_values = by_head(&self.output.backward(rt, grads, &values, d_y, None)?, 0, sizes.value)?;
         let d_attended =
-            sizes.by_token(&rt.matmul_groups(None, &d_values, &projections.values, &starts(&d_values))?)?;
+            sizes.by_token(&self.value_up.backward(back, &attended, &d_values, None, &starts(&attended))?)?;
         let d_attended = d_attended.contiguous()?.pad_with_zeros(2, sizes.rotated, 0)?.flatten_from(1)?;
         let d = self.attend.backward(back, &core, &layout.select_backward(rt, d_attended, tokens)?)?;
 
         // Back through the key projections, which were applied to the queries.
         let d_absorbed = by_head(&d.query, sizes.rotated, sizes.latent)?;
-        if let Some(d_matrix) = grads.get(self.kv_up) {
-            let d_projections = sizes.projections(d_matrix);
-            rt.matmul_groups_backward(&d_projections.values, &d_values, &attended, &starts(&attended))?;
-            rt.matmul_groups_backward(&d_projections.keys, &plain, &d_absorbed, &starts(&plain))?;
-        }
-        let d_plain =
-            sizes.by_token(&rt.matmul_groups(None, &d_absorbed, &projections.keys.t(), &starts(&plain))?)?;
+        let d_plain = sizes.by_token(&self.key_up.backward(back, &plain, &d_absorbed, None, &starts(&plain))?)?;
         let d_rotated = sizes.rotated_backward(&d.query.reshape((tokens, sizes.heads, ()))?)?;
         let d_query = concatenate(&[d_plain, d_rotated])?.flatten_from(1)?;
 
@@ -192,6 +188,10 @@ impl LatentAttention {
         let d_low_rank = self.query.backward(rt, grads, &norm.forward(rt, low_rank, None)?, &d_query, None)?;
         norm.backward(rt, grads, low_rank, &d_low_rank, None)?;
         linear.backward(rt, grads, &x, &d_low_rank, Some(d_x))
+    }
+
+    pub fn linears(&self) -> impl Iterator<Item = &Linear> {
+        self.query_down.iter().map(|(linear, _)| linear).chain([&self.query, &self.kv_down, &self.output])
     }
 
     pub fn saved_width(&self) -> usize {

@@ -1,5 +1,8 @@
 //! How the tokens of a packed batch are arranged for a block, and the context of its backward pass.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+
 use anyhow::{Context, Result};
 use candle_core::Tensor;
 use rlhf_kernels::{Indices, Rotation, Scan};
@@ -35,6 +38,16 @@ pub(crate) struct BackwardContext<'a> {
     pub rt: Runtime<'a>,
     pub grads: &'a Gradients,
     pub layout: TokenLayout<'a>,
+    pub shared: &'a SharedGradients,
+}
+
+/// The gradients of activations that a block reads from outside the residual stream.
+#[derive(Default)]
+pub(crate) struct SharedGradients {
+    /// The gradients of shared keys and values, by the index of their cache.
+    pub keys_and_values: RefCell<HashMap<usize, [Tensor; 2]>>,
+    /// The gradient of each block's per-layer embedding, from the last block to the first.
+    pub per_layer: RefCell<Vec<Tensor>>,
 }
 
 impl<'a> TokenLayout<'a> {
@@ -45,7 +58,9 @@ impl<'a> TokenLayout<'a> {
     /// Selects the output rows of `x [tokens, _]`.
     pub fn select_output_rows(self, rt: Runtime, x: &Tensor) -> Result<Tensor> {
         match self.output_rows {
-            Some(rows) => Ok(rt.kernels.gather(x, rows)?),
+            Some(rows) if x.dtype() == rt.kernels.precision() => Ok(rt.kernels.gather(x, rows)?),
+            // `Kernels::gather` would round float32 to the compute precision.
+            Some(rows) => Ok(x.index_select(rows.tensor(x.device())?, 0)?),
             None => Ok(x.clone()),
         }
     }

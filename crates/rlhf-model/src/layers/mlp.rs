@@ -55,6 +55,6 @@ impl Mlp {
     }
 
     pub fn saved_width(&self) -> usize {
-        2 * self.projection.widths[0]
+        self.projection.widths.iter().sum::<usize>()
     }
 }

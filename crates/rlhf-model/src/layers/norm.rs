@@ -14,13 +14,20 @@ pub(crate) struct Norm {
     pub bias: Option<ParamId>,
     /// Added to the weight to give the gain.
     pub offset: f32,
+    /// The number of equal parts of the weight, whose inputs are normalised separately.
+    pub groups: usize,
 }
 
 impl Norm {
+    /// An RMSNorm whose gain is the weight.
+    pub fn rms(weight: ParamId, epsilon: f32) -> Self {
+        Self { kind: NormKind::Rms, epsilon, weight, bias: None, offset: 0.0, groups: 1 }
+    }
+
     pub fn weights(&self, rt: Runtime) -> NormWeights {
         let weight = rt.tensor(self.weight);
         let bias = self.bias.map(|bias| rt.tensor(bias));
-        NormWeights { kind: self.kind, epsilon: self.epsilon, weight, bias, offset: self.offset }
+        NormWeights { kind: self.kind, epsilon: self.epsilon, weight, bias, offset: self.offset, groups: self.groups }
     }
 
     /// Adds `residual` to `x` in place, and returns the normalised sum.

@@ -53,7 +53,8 @@ impl Projection {
         Ok(d_x)
     }
 
-    /// Returns the weights, if a decode step can multiply by all of them in one fused GEMM. That GEMM adds no biases.
+    /// Returns the weights, if a decode step can multiply by all of them in one fused GEMM. It does so only if
+    /// it has no bias to add to the result.
     pub fn fusable_weights(&self) -> Option<Vec<ParamId>> {
         let is_plain = |linear: &Linear| linear.adapter.is_none() && !linear.inputs_first;
         if self.linears.len() < 2 || !self.linears.iter().all(is_plain) {

@@ -56,6 +56,16 @@ impl Runtime<'_> {
         self.params.ranks.tensor.all_reduce_in_place(x)
     }
 
+    pub fn copy(self, x: &Tensor) -> Result<Tensor> {
+        Ok(self.kernels.convert(x, x.dtype())?)
+    }
+
+    /// Returns the sum of the streams of `x [rows, streams × width]`, with float32 `weights [rows, streams]`.
+    pub fn sum_streams(self, x: &Tensor, weights: &Tensor) -> Result<Tensor> {
+        let streams = weights.elem_count();
+        Ok(self.kernels.combine(&x.reshape((streams, ()))?, &(0..streams).collect(), weights)?)
+    }
+
     /// Returns `factor × x`, which is `x` itself, and no copy, if the factor is 1.
     pub fn scale(self, x: &Tensor, factor: f32) -> Result<Tensor> {
         Ok(if factor == 1.0 { x.clone() } else { self.kernels.activate(Activation::Linear(factor), x, None)? })

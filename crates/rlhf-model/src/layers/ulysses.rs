@@ -3,10 +3,12 @@
 //! Outside attention, each rank holds an equal, contiguous range of the tokens. Here an all-to-all gives each rank all
 //! the tokens and some of the heads, and a second one reverses that. On one rank, nothing is exchanged.
 
-use anyhow::Result;
+use std::ops::Range;
+
+use anyhow::{Context, Result};
 use candle_core::Tensor;
 use rlhf_dist::ProcessGroup;
-use rlhf_kernels::{AttentionOutput, Heads, Indices, Kernels, Qkv, Segments};
+use rlhf_kernels::{AttentionOutput, BlockSelection, Heads, Indices, Kernels, Qkv, Segments};
 
 use crate::layers::runtime::Runtime;
 use crate::params::partition::kv_heads_of;
@@ -14,11 +16,19 @@ use crate::params::{Gradients, ParamId};
 
 pub(crate) struct UlyssesAttention {
     /// The segments of the whole packed batch.
-    segments: Segments,
-    /// This rank's heads.
-    heads: Heads,
-    /// The index of this rank's first query head.
-    first_query: usize,
+    pub segments: Segments,
+    /// One for each shape of the model's attention layers.
+    exchanges: Vec<Exchanges>,
+}
+
+/// How the heads of one shape are divided among the ranks.
+struct Exchanges {
+    /// The numbers of query heads and of KV heads on all ranks together, and their size.
+    shape: [usize; 3],
+    /// This rank's query heads.
+    query_heads: Range<usize>,
+    /// The number of this rank's KV heads.
+    key_heads: usize,
     queries: HeadExchange,
     /// Exchanges both the keys and the values.
     keys: HeadExchange,
@@ -26,14 +36,18 @@ pub(crate) struct UlyssesAttention {
 
 /// Attention's input and result on this rank, `[all tokens, local heads × size]`.
 pub(crate) struct UlyssesSaved {
-    heads: Heads,
+    all_heads: Heads,
     input: Qkv,
+    selection: Option<BlockSelection>,
     attended: AttentionOutput,
 }
 
-impl UlyssesAttention {
-    /// `all` has the heads of all ranks, and `tokens` is the number of tokens on each rank.
-    pub fn new(all: Heads, segments: Segments, group: ProcessGroup, tokens: usize) -> Self {
+fn shape_of(heads: Heads) -> [usize; 3] {
+    [heads.query, heads.key, heads.size]
+}
+
+impl Exchanges {
+    fn new(all: Heads, group: ProcessGroup, tokens: usize) -> Self {
         let ranks = group.size();
         let queries_per_key = all.query / all.key;
         let queries_on = |rank: usize| all.query * rank / ranks..all.query * (rank + 1) / ranks;
@@ -41,36 +55,62 @@ impl UlyssesAttention {
         let key_heads: Vec<Vec<usize>> =
             (0..ranks).map(|rank| kv_heads_of(queries_on(rank), queries_per_key)).collect();
         Self {
-            segments,
-            heads: Heads { query: query_heads[group.rank()].len(), key: key_heads[group.rank()].len(), ..all },
-            first_query: queries_on(group.rank()).start,
+            shape: shape_of(all),
+            query_heads: queries_on(group.rank()),
+            key_heads: key_heads[group.rank()].len(),
             queries: HeadExchange::new(group, &query_heads, all.query, all.size, tokens),
             keys: HeadExchange::new(group, &key_heads, all.key, all.size, tokens),
         }
     }
 
-    /// Attends with one layer's heads and sinks. The output is `[local tokens, all query heads × size]`.
+    fn local_heads(&self, all: Heads) -> Heads {
+        Heads { query: self.query_heads.len(), key: self.key_heads, ..all }
+    }
+
+    /// Returns this rank's part of `x [all query heads]`.
+    fn local_part(&self, x: Tensor) -> Result<Tensor> {
+        Ok(x.narrow(0, self.query_heads.start, self.query_heads.len())?)
+    }
+}
+
+impl UlyssesAttention {
+    /// `shapes` has the heads of all ranks, and `tokens` is the number of tokens on each rank.
+    pub fn new(shapes: &[Heads], segments: Segments, group: ProcessGroup, tokens: usize) -> Self {
+        Self { segments, exchanges: shapes.iter().map(|&heads| Exchanges::new(heads, group, tokens)).collect() }
+    }
+
+    fn exchanges(&self, all: Heads) -> Result<&Exchanges> {
+        self.exchanges.iter().find(|exchanges| exchanges.shape == shape_of(all)).context("a layer has unknown heads")
+    }
+
+    /// Attends with one layer's heads and sinks, and only to the `selection` if there is one. The output is `[local
+    /// tokens, all query heads × size]`.
     pub fn forward(
         &self,
         rt: Runtime,
         qkv: &Qkv,
-        all: Heads,
+        all_heads: Heads,
         sinks: Option<ParamId>,
+        selection: Option<BlockSelection>,
     ) -> Result<(Tensor, UlyssesSaved)> {
         let kernels = rt.kernels;
-        let heads = Heads { query: self.heads.query, key: self.heads.key, ..all };
+        let exchanges = self.exchanges(all_heads)?;
+        let heads = exchanges.local_heads(all_heads);
         let input = Qkv {
-            query: self.queries.to_heads(kernels, &qkv.query)?,
-            key: self.keys.to_heads(kernels, &qkv.key)?,
-            value: self.keys.to_heads(kernels, &qkv.value)?,
+            query: exchanges.queries.to_heads(kernels, &qkv.query)?,
+            key: exchanges.keys.to_heads(kernels, &qkv.key)?,
+            value: exchanges.keys.to_heads(kernels, &qkv.value)?,
         };
-        let mut attended = kernels.attend(&input, heads, &self.segments)?;
+        let mut attended = match &selection {
+            Some(selection) => kernels.attend_sparse(&input, heads, selection, &self.segments)?,
+            None => kernels.attend(&input, heads, &self.segments)?,
+        };
         if let Some(sinks) = sinks {
-            attended = kernels.sink(attended, &self.local_heads(rt.tensor(sinks))?)?;
+            attended = kernels.sink(attended, &exchanges.local_part(rt.tensor(sinks))?)?;
         }
-        self.count_flops(rt, heads, 2);
-        let output = self.queries.to_tokens(kernels, &attended.output)?;
-        Ok((output, UlyssesSaved { heads, input, attended }))
+        self.count_flops(rt, heads, selection.as_ref(), 2);
+        let output = exchanges.queries.to_tokens(kernels, &attended.output)?;
+        Ok((output, UlyssesSaved { all_heads, input, selection, attended }))
     }
 
     pub fn backward(
@@ -81,34 +121,35 @@ impl UlyssesAttention {
         d_output: &Tensor,
         sinks: Option<ParamId>,
     ) -> Result<Qkv> {
-        let UlyssesSaved { heads, input, attended } = saved;
+        let UlyssesSaved { all_heads, input, selection, attended } = saved;
         let kernels = rt.kernels;
-        let d_output = self.queries.to_heads(kernels, d_output)?;
+        let exchanges = self.exchanges(*all_heads)?;
+        let heads = exchanges.local_heads(*all_heads);
+        let d_output = exchanges.queries.to_heads(kernels, d_output)?;
         if let Some(sinks) = sinks
             && let Some(d_sinks) = grads.get(sinks)
         {
-            kernels.sink_backward(
-                &d_output,
-                attended,
-                &self.local_heads(rt.tensor(sinks))?,
-                &self.local_heads(d_sinks)?,
-            )?;
+            let sinks = exchanges.local_part(rt.tensor(sinks))?;
+            kernels.sink_backward(&d_output, attended, &sinks, &exchanges.local_part(d_sinks)?)?;
         }
-        let d = kernels.attend_backward(&d_output, input, attended, *heads, &self.segments)?;
-        self.count_flops(rt, *heads, 4);
-        let key = self.keys.to_tokens(kernels, &d.key)?;
-        let value = self.keys.to_tokens(kernels, &d.value)?;
-        let query = self.queries.to_tokens(kernels, &d.query)?;
+        let d = match selection {
+            Some(selection) => {
+                kernels.attend_sparse_backward(&d_output, input, attended, heads, selection, &self.segments)?
+            }
+            None => kernels.attend_backward(&d_output, input, attended, heads, &self.segments)?,
+        };
+        self.count_flops(rt, heads, selection.as_ref(), 4);
+        let key = exchanges.keys.to_tokens(kernels, &d.key)?;
+        let value = exchanges.keys.to_tokens(kernels, &d.value)?;
+        let query = exchanges.queries.to_tokens(kernels, &d.query)?;
         Ok(Qkv { query, key, value })
     }
 
-    /// Returns this rank's part of `x [all query heads]`.
-    fn local_heads(&self, x: Tensor) -> Result<Tensor> {
-        Ok(x.narrow(0, self.first_query, self.heads.query)?)
-    }
-
-    fn count_flops(&self, rt: Runtime, heads: Heads, gemms: usize) {
-        rt.flops.add_attention((gemms * 2 * self.segments.pairs(heads) * heads.query_width()) as u64);
+    fn count_flops(&self, rt: Runtime, heads: Heads, selection: Option<&BlockSelection>, gemms: usize) {
+        // A sparse layer reads as many keys as a sliding window of its budget would.
+        let budget = selection.map(|selection| selection.sparsity.blocks * selection.sparsity.block_size);
+        let pairs = self.segments.pairs(Heads { window: budget.or(heads.window), ..heads });
+        rt.flops.add_attention((gemms * 2 * pairs * heads.query_width()) as u64);
     }
 }
 

@@ -10,22 +10,43 @@ pub(crate) enum StoredForm {
     Plain,
     /// One tensor that is not learned, and is always stored in float32.
     Buffer,
-    /// One tensor for each expert. The expert's index replaces `#` in the pattern.
-    PerExpert {
+    /// No tensor, since the parameter is a constant.
+    Unstored,
+    /// The rows, cut into this many tensors as `torch.chunk` cuts them, such as one for each expert. A chunk's index
+    /// replaces `#` in the pattern.
+    Chunks {
         pattern: String,
+        count: usize,
+    },
+    /// A LoRA matrix of experts that were separate modules, as in transformers 4. Each expert has a tensor for each
+    /// pattern, and their rows are concatenated.
+    SeparateAdapters {
+        patterns: Vec<String>,
         experts: usize,
+        /// The numbers of zero columns before and after the stored ones. Separate adapters of a gate and an up
+        /// projection make a block-diagonal `B`.
+        padding: [usize; 2],
     },
     Stacked(Stacked),
 }
 
-/// One tensor for all experts, `[experts, outputs, inputs]` or `[experts, outputs]`.
+/// One tensor for all experts.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Stacked {
     pub name: String,
     pub experts: usize,
     pub part: StackedPart,
-    /// Whether the last two axes are swapped.
-    pub inputs_first: bool,
+    pub axes: StackedAxes,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum StackedAxes {
+    /// `[experts, outputs, inputs]`, or `[experts, outputs]` for a bias.
+    OutputsFirst,
+    /// `[experts, inputs, outputs]`
+    InputsFirst,
+    /// `[outputs, inputs × experts]`, as peft stores LoRA's `B` matrix.
+    ExpertsLast,
 }
 
 /// Which outputs of a stored tensor belong to a parameter. Some families fuse `gate` and `up` into one tensor.
@@ -44,16 +65,28 @@ impl StoredForm {
     pub fn tensors(&self, name: &str, shape: &[usize]) -> Vec<(String, Vec<usize>)> {
         match self {
             Self::Plain | Self::Buffer => vec![(name.into(), shape.into())],
-            Self::PerExpert { pattern, experts } => {
-                let expert_shape = [&[shape[0] / experts], &shape[1..]].concat();
-                (0..*experts).map(|expert| (pattern.replace('#', &expert.to_string()), expert_shape.clone())).collect()
+            Self::Unstored => Vec::new(),
+            Self::Chunks { pattern, count } => {
+                let rows = shape[0].div_ceil(*count);
+                let chunk = |index: usize| {
+                    let chunk_shape = [&[rows.min(shape[0] - index * rows)], &shape[1..]].concat();
+                    (pattern.replace('#', &index.to_string()), chunk_shape)
+                };
+                (0..shape[0].div_ceil(rows)).map(chunk).collect()
             }
-            Self::Stacked(Stacked { name, experts, part, inputs_first }) => {
+            Self::SeparateAdapters { patterns, experts, padding } => {
+                let each = vec![shape[0] / experts / patterns.len(), shape[1] - padding[0] - padding[1]];
+                let names =
+                    |expert: usize| patterns.iter().map(move |pattern| pattern.replace('#', &expert.to_string()));
+                (0..*experts).flat_map(names).map(|name| (name, each.clone())).collect()
+            }
+            Self::Stacked(Stacked { name, experts, part, axes }) => {
                 let outputs = shape[0] / experts * if *part == StackedPart::All { 1 } else { 2 };
-                let mut stored_shape = [&[*experts, outputs], &shape[1..]].concat();
-                if *inputs_first {
-                    stored_shape[1..].reverse();
-                }
+                let stored_shape = match axes {
+                    StackedAxes::OutputsFirst => [&[*experts, outputs], &shape[1..]].concat(),
+                    StackedAxes::InputsFirst => vec![*experts, shape[1], outputs],
+                    StackedAxes::ExpertsLast => vec![outputs, shape[1] * experts],
+                };
                 vec![(name.clone(), stored_shape)]
             }
         }
@@ -63,7 +96,11 @@ impl StoredForm {
 impl Stacked {
     /// Extracts the parameter, which has this shape, from the stored tensor.
     pub fn take(&self, stored: &Tensor, shape: &[usize]) -> Result<Tensor> {
-        let whole = if self.inputs_first { stored.t()? } else { stored.clone() };
+        let whole = match self.axes {
+            StackedAxes::OutputsFirst => stored.clone(),
+            StackedAxes::InputsFirst => stored.t()?,
+            StackedAxes::ExpertsLast => stored.reshape((stored.dim(0)?, (), self.experts))?.permute((2, 0, 1))?,
+        };
         let outputs = shape[0] / self.experts;
         let parameter = match self.part {
             StackedPart::All => whole,
@@ -80,6 +117,11 @@ impl Stacked {
         let axis = if let StackedPart::EverySecond(_) = self.part { 2 } else { 1 };
         let whole = Tensor::cat(&parts, axis)?;
         let whole = whole.reshape((self.experts, (), parts[0].dim(2)?))?;
-        Ok(if self.inputs_first { whole.t()? } else { whole }.contiguous()?)
+        let stored = match self.axes {
+            StackedAxes::OutputsFirst => whole,
+            StackedAxes::InputsFirst => whole.t()?,
+            StackedAxes::ExpertsLast => whole.permute((1, 2, 0))?,
+        };
+        Ok(stored.contiguous()?)
     }
 }

@@ -28,8 +28,8 @@ pub(crate) struct ParamSpec {
     pub trainable: bool,
     /// The block that it belongs to, or the number of blocks if it is outside them.
     pub unit: usize,
-    /// Whether it must not be quantized, because rounding would change a discrete choice, as in a router.
-    pub is_precision_sensitive: bool,
+    /// Whether it must not be quantized: it is a table, or rounding would change a discrete choice, as in a router.
+    pub stays_dense: bool,
     pub quantization: Option<Quantization>,
 }
 
@@ -40,6 +40,7 @@ pub(crate) enum Init {
     /// Read from the checkpoint if that has it, and zeros otherwise.
     StoredOrZeros,
     Zeros,
+    Constant(f32),
     /// Uniform within ±1/√inputs, as peft initialises LoRA's `A` matrix.
     Uniform,
 }
@@ -149,7 +150,7 @@ impl ParamSpec {
     /// Whether it may be quantized, in a model with `layers` blocks. The embedding and the head are excluded,
     /// because they are a small part of the weights and suffer most from rounding.
     pub fn can_be_quantized(&self, layers: usize) -> bool {
-        !self.trainable && self.shape.len() == 2 && self.unit < layers && !self.is_precision_sensitive
+        !self.trainable && self.shape.len() == 2 && self.unit < layers && !self.stays_dense
     }
 
     /// Returns this rank's part of the initial value, on the host.
@@ -163,6 +164,7 @@ impl ParamSpec {
         let zeros = || Tensor::zeros(place.local_shape(Sharded::Parameters), DType::F32, &Device::Cpu);
         let dense = match self.init {
             Init::Zeros => zeros()?,
+            Init::Constant(value) => (zeros()? + f64::from(value))?,
             Init::Uniform => place.local_part(Sharded::Parameters, uniform(&self.shape, rng)?)?,
             Init::Stored | Init::StoredOrZeros => match stored(self, place)? {
                 Some(tensor) if tensor.dtype() == DType::F32 && self.trainable => tensor,

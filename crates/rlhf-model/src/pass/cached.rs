@@ -56,7 +56,7 @@ struct CacheTransfers {
 /// A [`CacheAccess`] translated into indices for one packed batch.
 pub(crate) struct PrefillCache<'a> {
     kernels: &'a dyn Kernels,
-    /// The two cache tables of each layer.
+    /// The two tables of each cache.
     tables: &'a [[Tensor; 2]],
     /// The rows of the packed batch that are computed.
     pub fresh_rows: Indices,
@@ -135,13 +135,12 @@ impl<'a> PrefillCache<'a> {
 
     /// Stores a layer's new keys and values, and expands the three tensors from `[fresh rows, _]` to `[all rows, _]`.
     /// The queries of the cached rows are zeros, and their results are dropped later.
-    pub fn update(&self, layer: usize, kind: CacheKind, fresh: Qkv) -> Result<Qkv> {
-        let transfers = if let CacheKind::Window(_) = kind { &self.window_pages } else { &self.pages };
-        let [key_table, value_table] = &self.tables[layer];
+    pub fn update(&self, cache: usize, kind: CacheKind, fresh: Qkv) -> Result<Qkv> {
+        let transfers = if kind.window().is_some() { &self.window_pages } else { &self.pages };
+        let [key_table, value_table] = &self.tables[cache];
         let query = self.expand(fresh.query)?;
         let key = self.update_table(key_table, transfers, fresh.key)?;
-        // MLA caches one latent, which serves as both key and value.
-        let value = if kind == CacheKind::Latent {
+        let value = if let CacheKind::Keys(_) = kind {
             key.clone()
         } else {
             self.update_table(value_table, transfers, fresh.value)?
@@ -150,7 +149,7 @@ impl<'a> PrefillCache<'a> {
     }
 
     /// Inserts zeros for the cached rows.
-    fn expand(&self, fresh: Tensor) -> Result<Tensor> {
+    pub fn expand(&self, fresh: Tensor) -> Result<Tensor> {
         if !self.has_cached_rows() {
             return Ok(fresh);
         }
@@ -174,17 +173,17 @@ impl<'a> PrefillCache<'a> {
     }
 
     /// Runs a recurrent `kernel` that works on the scan's table of `states`. The initial states are loaded from one of
-    /// the layer's two cache tables first, and the final states are stored there afterwards.
+    /// the cache's two tables first, and the final states are stored there afterwards.
     pub fn with_states(
         &self,
-        layer: usize,
+        cache: usize,
         table_index: usize,
         states: &Tensor,
         kernel: impl FnOnce() -> Result<Tensor>,
     ) -> Result<Tensor> {
         // `Kernels::gather` would round the float32 states to the compute precision.
         let gather = |table: &Tensor, rows: &Indices| table.index_select(rows.tensor(table.device())?, 0);
-        let table = &self.tables[layer][table_index];
+        let table = &self.tables[cache][table_index];
         let CacheTransfers { read_slots, write_rows, write_slots } = &self.states;
         if !read_slots.is_empty() {
             self.kernels.copy(&states.narrow(0, 0, read_slots.len())?, &gather(table, read_slots)?)?;

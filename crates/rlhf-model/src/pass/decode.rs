@@ -5,10 +5,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::{DType, Shape, Tensor};
-use rlhf_kernels::{Activation, CacheQkv, DeltaInput, ExpertGroups, NormWeights, Op, Qkv, Rotation, Routes, Stack};
+use rlhf_kernels::{
+    Activation, BlockSelection, CacheQkv, DeltaInput, ExpertGroups, Filter, Indices, MambaInput, NgramHash,
+    NormWeights, Op, Qkv, Rotation, Routes, Stack,
+};
 
 use crate::layers::{
-    Adapter, CoreAttention, Embedding, Forward, Linear, LocalExperts, Norm, Projection, Router, Runtime,
+    Adapter, CoreAttention, Embedding, Forward, IndexerOutput, Linear, LocalExperts, Norm, Projection, Router, Runtime,
+    SavedTypes, Table,
 };
 use crate::model::Model;
 use crate::params::AxisPartition;
@@ -23,10 +27,16 @@ pub struct DecodeStep<'a> {
     sink: &'a mut dyn FnMut(Op) -> Result<()>,
     /// The FLOPs of the GEMMs that have been emitted.
     flops: u64,
-    layer: usize,
+    /// The rotation of each row, for each of the model's RoPE tables.
     rotations: Vec<Rotation>,
-    /// The previous block's residual, which the next norm adds in order to save a kernel launch.
-    residual: Option<Tensor>,
+}
+
+/// A decode step has no backward pass.
+pub enum DecodeSaved {}
+
+impl SavedTypes for DecodeSaved {
+    type Attention = ();
+    type Dispatch = DecodeDispatch;
 }
 
 /// The results of [`Op::Dispatch`].
@@ -48,9 +58,18 @@ impl<'a> DecodeStep<'a> {
     ) -> Result<u64> {
         buffers.begin(None);
         let logits = buffers.logits.narrow(0, 0, rows)?;
-        let mut step = Self { model, buffers, rows, sink, flops: 0, layer: 0, rotations: Vec::new(), residual: None };
-        let [_, features] = model.decoder.forward(&model.params, &mut step, drop)?;
+        let mut step = Self { model, buffers, rows, sink, flops: 0, rotations: Vec::new() };
+        step.compute_rotations()?;
+        let (features, _) = model.decoder.forward(&model.params, &mut step, drop)?;
         step.head_into(&features, &logits)?;
+        if let Some(cap) = model.decoder.logit_cap {
+            step.emit(Op::Activate {
+                activation: Activation::SoftCap(cap),
+                out: logits.clone(),
+                x: logits.clone(),
+                up: None,
+            })?;
+        }
         step.emit(Op::Sample { logits })?;
         Ok(step.flops)
     }
@@ -60,7 +79,19 @@ impl<'a> DecodeStep<'a> {
         (self.sink)(op)
     }
 
-    /// Emits the decode counterpart of [`Model::apply_head`].
+    fn compute_rotations(&mut self) -> Result<()> {
+        for rope in self.model.ropes.iter().cloned() {
+            let shape = (self.rows, rope.frequencies.elem_count());
+            let cos = self.buffer_in(shape, DType::F32)?;
+            let sin = self.buffer_in(shape, DType::F32)?;
+            let rotation = Rotation { cos, sin, head_size: rope.head_size };
+            self.rotations.push(rotation.clone());
+            self.emit(Op::Rotation { rotation, rope })?;
+        }
+        Ok(())
+    }
+
+    /// Emits the head, and gathers its logits if it is tensor-parallel.
     fn head_into(&mut self, features: &Tensor, logits: &Tensor) -> Result<()> {
         let Model { decoder, params, .. } = self.model;
         let rows = self.rows;
@@ -145,36 +176,29 @@ impl<'a> DecodeStep<'a> {
 }
 
 impl Forward for DecodeStep<'_> {
-    type AttentionSaved = ();
-    type Dispatch = DecodeDispatch;
+    type Saved = DecodeSaved;
 
     fn runtime(&self) -> Runtime<'_> {
         self.model.runtime()
     }
 
     fn embed(&mut self, embedding: &Embedding) -> Result<Tensor> {
-        let Model { config, params, ropes, .. } = self.model;
-        let table = params.tensor(embedding.tokens);
+        let params = &self.model.params;
+        let table = params.tensor(embedding.table.weight);
+        let first = embedding.table.first_row;
         let positions = embedding.positions.map(|table| params.tensor(table));
-        let x = self.compute((self.rows, config.hidden), |x| Op::Embed {
-            x,
-            table,
-            first: embedding.first_token,
-            positions,
-        })?;
-        for rope in ropes.iter().cloned() {
-            let shape = (self.rows, rope.frequencies.elem_count());
-            let cos = self.buffer_in(shape, DType::F32)?;
-            let sin = self.buffer_in(shape, DType::F32)?;
-            let rotation = Rotation { cos, sin, head_size: rope.head_size };
-            self.rotations.push(rotation.clone());
-            self.emit(Op::Rotation { rotation, rope })?;
-        }
-        Ok(x)
+        self.compute((self.rows, table.dim(1)?), |x| Op::Embed { x, table, first, positions })
+    }
+
+    fn embed_ngrams(&mut self, table: &Table, hash: &Arc<NgramHash>) -> Result<(Tensor, Indices)> {
+        let first = table.first_row;
+        let table = self.model.params.tensor(table.weight);
+        let shape = (self.rows, hash.heads() * table.dim(1)?);
+        let embedded = self.compute(shape, |out| Op::EmbedNgrams { out, table, first, hash: hash.clone() })?;
+        Ok((embedded, Indices::default()))
     }
 
     fn enter_block(&mut self, layer: usize) {
-        self.layer = layer;
         self.buffers.begin(Some(layer));
     }
 
@@ -183,7 +207,7 @@ impl Forward for DecodeStep<'_> {
     }
 
     fn norm(&mut self, norm: Option<&Norm>, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
-        let residual = residual.cloned().or_else(|| self.residual.take());
+        let residual = residual.cloned();
         if let Some(norm) = norm {
             let norm = norm.weights(self.runtime());
             return self.compute(x.shape(), |out| Op::Norm { out, x: x.clone(), residual, norm });
@@ -198,16 +222,18 @@ impl Forward for DecodeStep<'_> {
         self.emit(Op::Add { x: x.clone(), bias: y.clone() })
     }
 
-    fn add_residual(&mut self, _: &Tensor, residual: &Tensor) -> Result<()> {
-        self.residual = Some(residual.clone());
-        Ok(())
-    }
-
     fn linear(&mut self, linear: &Linear, x: &Tensor) -> Result<Tensor> {
         let (outputs, _) = linear.matrix(self.runtime())?.dims2()?;
         let y = self.buffer((self.rows, outputs))?;
         self.linear_into(linear, x, &y)?;
         self.scale(&y, linear.factor())
+    }
+
+    fn linear_in_float32(&mut self, linear: &Linear, x: &Tensor) -> Result<Tensor> {
+        let (outputs, _) = linear.matrix(self.runtime())?.dims2()?;
+        let y = self.buffer_in((self.rows, outputs), DType::F32)?;
+        self.linear_into(linear, x, &y)?;
+        Ok(y)
     }
 
     fn all_reduce(&mut self, x: &Tensor) -> Result<()> {
@@ -233,7 +259,9 @@ impl Forward for DecodeStep<'_> {
     }
 
     fn activate(&mut self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
-        self.compute(x.shape(), |out| Op::Activate { activation, out, x: x.clone(), up: up.cloned() })
+        let out = self.buffer_in(x.shape(), x.dtype())?;
+        self.emit(Op::Activate { activation, out: out.clone(), x: x.clone(), up: up.cloned() })?;
+        Ok(out)
     }
 
     fn concatenate(&mut self, parts: &[Tensor]) -> Result<Tensor> {
@@ -242,14 +270,19 @@ impl Forward for DecodeStep<'_> {
         self.compute((outer, middle, width), |out| Op::Concatenate { out, parts: parts.into() })
     }
 
+    fn rotate(&mut self, x: &Tensor, rope: usize) -> Result<()> {
+        self.emit(Op::Rotate { x: x.clone(), rotation: self.rotations[rope].clone() })
+    }
+
     fn attend(
         &mut self,
         attend: &CoreAttention,
         mut projected: Qkv,
         mut biases: [Option<Tensor>; 3],
+        indexer: Option<IndexerOutput>,
     ) -> Result<(Tensor, ())> {
         let rt = self.model.runtime();
-        let layer = self.layer;
+        let cache = attend.cache;
         let mut head_norms = attend.norms.as_ref().map(|norms| norms.each_ref().map(|norm| norm.weights(rt)));
         // The fused kernel normalises one head at a time, so a norm across all heads needs its own operation.
         let spans_heads = |norms: &mut [NormWeights; 2]| {
@@ -266,27 +299,55 @@ impl Forward for DecodeStep<'_> {
 
         let shape = (self.rows, attend.heads.query_width());
         let rotation = attend.rope.map(|rope| self.rotations[rope].clone());
-        let cache_qkv = |query| Op::CacheQkv(CacheQkv { query, layer, projected, biases, head_norms, rotation }.into());
+        let cache_qkv = |query| Op::CacheQkv(CacheQkv { query, cache, projected, biases, head_norms, rotation }.into());
         let query = self.compute(shape, cache_qkv)?;
-        let sinks = attend.sinks.map(|sinks| rt.tensor(sinks));
-        let attended = self.compute(shape, |out| Op::AttendPaged { out, query, layer, sinks })?;
-        Ok((attended, ()))
+        let Some(IndexerOutput { input, cache: indexer_cache }) = indexer else {
+            return self.attend_to_shared(attend, query);
+        };
+        let blocks = self.buffer_in((self.rows, input.sparsity.blocks), DType::U32)?;
+        let selection = BlockSelection { sparsity: input.sparsity, blocks };
+        self.emit(Op::SelectBlocks { selection: selection.clone(), input, cache: indexer_cache })?;
+        Ok((self.compute(shape, |out| Op::AttendSparse { out, query, selection, cache })?, ()))
     }
 
-    fn convolve(&mut self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
-        let layer = self.layer;
-        self.compute(x.shape(), |out| Op::Convolve { out, x: x.clone(), weight: weight.clone(), layer })
+    fn attend_to_shared(&mut self, attend: &CoreAttention, query: Tensor) -> Result<(Tensor, ())> {
+        let sinks = attend.sinks.map(|sinks| self.runtime().tensor(sinks));
+        let shape = query.shape().clone();
+        Ok((self.compute(shape, |out| Op::AttendPaged { out, query, cache: attend.cache, sinks })?, ()))
     }
 
-    fn delta_rule(&mut self, input: &DeltaInput) -> Result<Tensor> {
-        let layer = self.layer;
-        self.compute((self.rows, input.heads.value_width()), |out| Op::DeltaRule { out, input: input.clone(), layer })
+    fn convolve(&mut self, x: &Tensor, filter: &Filter, cache: usize) -> Result<Tensor> {
+        self.compute(x.shape(), |out| Op::Convolve { out, x: x.clone(), filter: filter.clone(), cache })
     }
 
-    fn route(&mut self, router: &Router, x: &Tensor) -> Result<(Tensor, Routes)> {
-        let logits = self.buffer_in((self.rows, router.experts), DType::F32)?;
+    fn delta_rule(&mut self, input: &DeltaInput, cache: usize) -> Result<Tensor> {
+        self.compute((self.rows, input.heads.value_width()), |out| Op::DeltaRule { out, input: input.clone(), cache })
+    }
+
+    fn selective_scan(&mut self, input: &MambaInput, cache: usize) -> Result<Tensor> {
+        let shape = (self.rows, input.heads.inner_width());
+        self.compute(shape, |out| Op::SelectiveScan { out, input: input.clone(), cache })
+    }
+
+    fn gated_mean(&mut self, gate: &Tensor, x: &Tensor, streams: usize) -> Result<Tensor> {
+        let shape = (self.rows, x.dim(1)? / streams);
+        self.compute(shape, |out| Op::GatedMean { out, gate: gate.clone(), x: x.clone(), streams })
+    }
+
+    fn broadcast_streams(&mut self, x: &Tensor, weights: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
+        let shape = (self.rows, weights.dim(1)? * x.dim(1)?);
+        let residual = residual.cloned();
+        self.compute(shape, |out| Op::BroadcastStreams { out, x: x.clone(), weights: weights.clone(), residual })
+    }
+
+    fn dot_streams(&mut self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
+        let out = self.buffer_in((x.dim(0)?, x.dim(1)? / y.dim(1)?), DType::F32)?;
+        self.emit(Op::DotStreams { out: out.clone(), x: x.clone(), y: y.clone() })?;
+        Ok(out)
+    }
+
+    fn route(&mut self, router: &Router, logits: &Tensor) -> Result<Routes> {
         let shape = (self.rows, router.routing.top_k);
-        self.linear_into(&router.linear, x, &logits)?;
         // The routes of every router go to one tensor, which the host reads for route replay.
         let experts = match router.index.zip(self.buffers.routes.as_ref()) {
             Some((index, all_routes)) => all_routes.get(index)?.narrow(0, 0, self.rows)?,
@@ -295,7 +356,7 @@ impl Forward for DecodeStep<'_> {
         let routes = Routes { experts, weights: self.buffer_in(shape, DType::F32)? };
         let routing = router.routing(self.runtime());
         self.emit(Op::Route { routes: routes.clone(), logits: logits.clone(), routing })?;
-        Ok((logits, routes))
+        Ok(routes)
     }
 
     fn gathers_rows_for_experts(&self) -> bool {

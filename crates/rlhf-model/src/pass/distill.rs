@@ -93,11 +93,14 @@ impl Model {
             let teacher_logits = teacher.apply_head(&teacher_features.features.narrow(0, rows.start, rows.len())?)?;
             let teacher_logits = teacher_logits.narrow(1, 0, self.config.vocabulary)?.contiguous()?;
             let stats = self.kernels().token_stats(&logits, &slice.targets[rows.clone()], temperature)?;
-            let (values, d_logits) =
-                self.kernels().divergence(logits, &teacher_logits, &weights[rows], divergence, temperature)?;
-            for (divergence, stats) in values.into_iter().zip(stats) {
-                results.push(TokenDivergence { divergence, entropy: stats.entropy });
-            }
+            let d_logits = self.uncapped_gradient(logits, |logits| {
+                let (values, d_logits) =
+                    self.kernels().divergence(logits, &teacher_logits, &weights[rows], divergence, temperature)?;
+                for (divergence, stats) in values.into_iter().zip(stats) {
+                    results.push(TokenDivergence { divergence, entropy: stats.entropy });
+                }
+                Ok(d_logits)
+            })?;
             visit(&features, d_logits)?;
         }
         slice.gather_outputs(results)

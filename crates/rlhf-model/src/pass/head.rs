@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
-use rlhf_kernels::concatenate;
+use rlhf_kernels::{Activation, concatenate};
 
 use crate::model::Model;
 use crate::params::{AxisPartition, Gradients};
@@ -12,13 +12,31 @@ impl Model {
     /// Maps `[rows, hidden]` to `[rows, vocabulary or labels]`. The result is float32 at any precision, because
     /// bfloat16 would round a large logit by a few hundredths of a nat.
     pub(crate) fn apply_head(&self, features: &Tensor) -> Result<Tensor> {
-        let local = self.decoder.head.forward_in(self.runtime(), features, DType::F32)?;
+        let mut local = self.decoder.head.forward_in(self.runtime(), features, DType::F32)?;
+        if let Some(cap) = self.decoder.logit_cap {
+            local = self.kernels().activate(Activation::SoftCap(cap), &local, None)?;
+        }
         let Some(vocabulary) = &self.decoder.vocabulary else { return Ok(local) };
         let rows = local.dim(0)?;
         let padding = rows * vocabulary.length_on(0) - local.elem_count();
         let padded = local.flatten_all()?.pad_with_zeros(0, 0, padding)?;
         let gathered = self.params.ranks.tensor.all_gather(&padded)?.wait()?;
         Ok(concatenate(&logits_by_rank(vocabulary, &gathered, rows)?)?.squeeze(1)?)
+    }
+
+    /// Calls `differentiate`, which turns logits into their gradient, and returns the gradient of the logits before any
+    /// soft-capping.
+    pub(super) fn uncapped_gradient(
+        &self,
+        logits: Tensor,
+        differentiate: impl FnOnce(Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let kernels = self.kernels();
+        let Some(cap) = self.decoder.logit_cap else { return differentiate(logits) };
+        // The slopes come first, because the gradient may overwrite the logits.
+        let slopes = kernels.activate(Activation::SoftCapSlope(cap), &logits, None)?;
+        let d_logits = differentiate(logits)?;
+        Ok(kernels.activate(Activation::PRODUCT, &d_logits, Some(&slopes.to_dtype(d_logits.dtype())?))?)
     }
 
     /// Backpropagates `d_output` through the head, and returns the gradient of `features`.

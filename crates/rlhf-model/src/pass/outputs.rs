@@ -142,7 +142,8 @@ impl PolicyPass<'_> {
                 None => model.flops.recomputing(|| model.policy_logits(&features, &tape.pass.slice, &rows))?,
             };
             let gradients = Vec::from_iter(rows.map(token_gradient));
-            let d_logits = model.kernels().token_stats_backward(logits, &gradients, temperature)?;
+            let differentiate = |logits| Ok(model.kernels().token_stats_backward(logits, &gradients, temperature)?);
+            let d_logits = model.uncapped_gradient(logits, differentiate)?;
             d_features.push(model.head_backward(sums, &features, d_logits)?);
         }
         tape.backward(Tensor::cat(&d_features, 0)?, sums)

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use rlhf_kernels::{PAGE_SIZE, Predecessor, Segment, TokenMask};
+use rlhf_kernels::{MAX_NGRAM, PAGE_SIZE, Predecessor, Segment, TokenMask};
 
 use crate::pass::routes::{RouteReplay, RouteTable};
 use crate::prefix::{PrefixHash, PrefixKey};
@@ -184,6 +184,21 @@ impl PackedBatch {
     /// The predecessor of each row in its sequence. Rows are numbered as before any call of [`Self::keep_rows`].
     pub(crate) fn predecessors(&self) -> Vec<Predecessor> {
         self.segments.iter().flat_map(Segment::predecessors).collect()
+    }
+
+    /// The tokens before each row in its sequence, the nearest first. Call it before [`Self::keep_rows`].
+    pub(crate) fn previous_tokens(&self) -> Vec<[u32; MAX_NGRAM - 1]> {
+        let mut all: Vec<[u32; MAX_NGRAM - 1]> = Vec::with_capacity(self.tokens.len());
+        for predecessor in self.predecessors() {
+            let mut previous = [0; MAX_NGRAM - 1];
+            if let Predecessor::Row(row) = predecessor {
+                previous = all[row];
+                previous.rotate_right(1);
+                previous[0] = self.tokens[row];
+            }
+            all.push(previous);
+        }
+        all
     }
 
     /// The rows that hold a sequence's input, in order.

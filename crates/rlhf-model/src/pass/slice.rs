@@ -36,7 +36,7 @@ pub(crate) struct PackSlice {
 }
 
 impl PackSlice {
-    pub fn new(heads: Heads, pack: &PackedBatch, group: ProcessGroup) -> Self {
+    pub fn new(heads: &[Heads], pack: &PackedBatch, group: ProcessGroup) -> Self {
         let length = pack.tokens.len().div_ceil(group.size());
         let rows = group.rank() * length..(group.rank() + 1) * length;
         let local_rows_of = |values: &[u32]| rows.clone().map(|row| values.get(row).copied().unwrap_or(0)).collect();

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use candle_core::Tensor;
 use rlhf_dist::ProcessGroup;
 
-use crate::layers::{BackwardContext, BlockSaved, Forward, ResponseRows};
+use crate::layers::{BackwardContext, BlockSaved, DecoderSaved, Forward, ResponseRows, SharedGradients};
 use crate::model::Model;
 use crate::params::Gradients;
 use crate::pass::pack::{PackedBatch, Sequence};
@@ -15,8 +15,7 @@ pub(super) struct Tape<'a> {
     pub model: &'a Model,
     pub pass: PackedForward<'a>,
     blocks: Vec<SavedBlock>,
-    /// The input of the final norm, `[outputs, hidden]`.
-    hidden: Tensor,
+    outer: DecoderSaved,
     /// The input of the head, `[outputs, hidden]`.
     pub features: Tensor,
 }
@@ -35,34 +34,37 @@ impl<'a> Tape<'a> {
 
     fn record_pass(model: &'a Model, mut pass: PackedForward<'a>) -> Result<Self> {
         let mut blocks = Vec::new();
-        let [hidden, features] = model.decoder.forward(&model.params, &mut pass, |saved| {
+        let (features, outer) = model.decoder.forward(&model.params, &mut pass, |saved| {
             if model.recompute {
                 blocks.push(SavedBlock::Checkpoint(saved.input));
             } else {
                 blocks.push(SavedBlock::Activations(saved.into()));
             }
         })?;
-        Ok(Self { model, pass, blocks, hidden, features })
+        Ok(Self { model, pass, blocks, outer, features })
     }
 
     /// Backpropagates `d`, the gradient of the features, and adds the parameters' gradients to `sums`.
-    pub fn backward(self, mut d: Tensor, grads: &Gradients) -> Result<()> {
-        let Self { model, mut pass, mut blocks, hidden, .. } = self;
+    pub fn backward(self, d: Tensor, grads: &Gradients) -> Result<()> {
+        let Self { model, mut pass, mut blocks, outer, .. } = self;
         let rt = model.runtime();
         let decoder = &model.decoder;
-        d = rt.scale(&d, decoder.scale)?;
-        decoder.norm.backward(rt, grads, &hidden, &d, None)?;
+        let shared = &SharedGradients::default();
+        let mut d = decoder.output_backward(rt, grads, &outer, &d)?;
         model.params.for_each_block(Some(grads), |layer| {
             let block = &decoder.blocks[layer];
             pass.enter_block(layer);
             let saved = match blocks.pop().context("a block's activations are missing")? {
                 SavedBlock::Activations(saved) => *saved,
-                SavedBlock::Checkpoint(input) => model.flops.recomputing(|| block.forward(&mut pass, layer, input))?,
+                SavedBlock::Checkpoint(input) => {
+                    model.flops.recomputing(|| block.recompute(&mut pass, input, outer.per_layer_embeddings()))?
+                }
             };
-            d = block.backward(BackwardContext { rt, grads, layout: pass.layout() }, saved, &d)?;
+            d = block.backward(BackwardContext { rt, grads, layout: pass.layout(), shared }, saved, d.clone())?;
             Ok(())
         })?;
-        decoder.embedding.backward(rt, grads, &pass.slice.tokens, &pass.slice.positions, &d)
+        let back = BackwardContext { rt, grads, layout: pass.layout(), shared };
+        decoder.input_backward(back, outer, &pass.slice.tokens, &pass.slice.positions, d)
     }
 }
 

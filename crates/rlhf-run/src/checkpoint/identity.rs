@@ -44,6 +44,11 @@ impl Identity {
         self.settings.get("actor.hold").is_some_and(|hold| hold == "nothing")
     }
 
+    /// Returns `model.lora_experts`, which is unset in a LoRA run that could not adapt experts.
+    pub fn lora_experts(&self) -> Option<bool> {
+        self.settings.get("model.lora_experts")?.as_bool()
+    }
+
     /// Returns the settings whose data or model is not what it was.
     pub fn changed_contents<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = &'a String> {
         changed_hashes(&self.contents, &earlier.contents)

@@ -77,13 +77,22 @@ fn continue_adapter(draft: &mut DraftSettings, adapter: StoredAdapter) {
         ("model.lora_rank", model.lora_rank != lora.rank),
         ("model.lora_alpha", model.lora_alpha != lora.alpha),
         ("model.lora_targets", model.lora_targets != lora.targets),
+        ("model.modules_to_save", model.modules_to_save != lora.modules_to_save),
     ];
     model.lora_rank = lora.rank;
     model.lora_alpha = lora.alpha;
     model.lora_targets = lora.targets;
+    model.modules_to_save = lora.modules_to_save;
     model.lora_adapter = Some(adapter.folder);
     for (key, differs) in differences {
         draft.mark_overridden(key, differs, "the adapter has its own rank, alpha and targets");
+    }
+}
+
+/// LoRA covers experts, except in the stored settings of a run that left them out.
+pub fn cover_experts_by_default(draft: &mut DraftSettings) {
+    if !draft.is_stored("model.lora_targets") {
+        draft.settings.model.lora_experts.get_or_insert(true);
     }
 }
 

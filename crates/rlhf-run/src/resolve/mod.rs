@@ -52,6 +52,7 @@ pub fn read_settings(inputs: &Inputs, registry: &Registry) -> Result<DraftSettin
     let mut draft = DraftSettings::read(&Inputs { is_stored, ..inputs.clone() }, registry)?;
     adapter::prefer_given_quantization(&mut draft);
     adapter::resolve_model_path(&mut draft)?;
+    adapter::cover_experts_by_default(&mut draft);
     adapter::raise_lora_learning_rates(&mut draft);
     Ok(draft)
 }

@@ -4,7 +4,7 @@
 use anyhow::Result;
 use rlhf_core::Sharded;
 use rlhf_dist::ProcessGroup;
-use rlhf_settings::{Hold, Recompute, Settings};
+use rlhf_settings::{DraftSettings, Hold, Recompute, Settings};
 use rlhf_track::statistics::GB;
 
 use crate::checkpoint::Manifest;
@@ -38,13 +38,18 @@ struct Candidate {
 }
 
 /// Makes a resumed run keep its micro-batch size and its `hold` setting (what FSDP keeps unsharded), even on a machine
-/// where it would choose others. Both affect the order of floating-point sums.
-pub fn keep_stored_sizes(settings: &mut Settings, world: ProcessGroup) -> Result<()> {
+/// where it would choose others. Both affect the order of floating-point sums. It also keeps the size of its adapter.
+pub fn keep_stored_sizes(draft: &mut DraftSettings, world: ProcessGroup) -> Result<()> {
+    let is_lora_experts_given = draft.is_given("model.lora_experts");
+    let settings = &mut draft.settings;
     let stored = world.broadcast_from_leader(|| match folder::named(settings) {
         Some(run) => Ok(Manifest::read(&run)?.map(|manifest| manifest.identity)),
         None => Ok(None),
     })?;
     let Some(stored) = stored else { return Ok(()) };
+    if !is_lora_experts_given && stored.settings.contains_key("model.lora_targets") {
+        settings.model.lora_experts = stored.lora_experts();
+    }
     for learning in [&mut settings.actor.learning, &mut settings.critic.learning] {
         learning.max_tokens = learning.max_tokens.or(stored.max_tokens());
         if learning.hold == Hold::Auto && stored.held_nothing() {

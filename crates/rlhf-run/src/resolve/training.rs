@@ -62,7 +62,7 @@ pub fn training(inputs: &Inputs, world: World) -> Result<TrainingJob> {
         checks::check_ppo(&resolver.draft, algorithm, &train)?;
     }
     resolver.check_training_kernels(&models, data)?;
-    sizes::keep_stored_sizes(&mut resolver.draft.settings, world.group)?;
+    sizes::keep_stored_sizes(&mut resolver.draft, world.group)?;
 
     let has_external_plugins = rewards.plugins().chain(plugins.instances()).any(|(_, plugin)| plugin.is_from_file())
         || curriculum.as_ref().is_some_and(Instance::is_from_file);

@@ -23,11 +23,22 @@ section! {
         #[applies(lora)]
         #[on_resume(FixedEvenInBranch)]
         lora_alpha: f64 = 16.0 => POSITIVE;
-        /// The modules that get LoRA adapters, such as `[q_proj,v_proj]`.
+        /// The modules that get LoRA adapters, such as `[q_proj,v_proj]` or `[all-linear,lm_head]`.
         #[used_by(TRAINING)]
         #[applies(lora)]
         #[on_resume(FixedEvenInBranch)]
         lora_targets: Vec<String> = vec!["all-linear".into()];
+        /// Whether those targets cover routed experts, their routers and MLA's `kv_b_proj`, as in peft. Unset, they do,
+        /// unless a run is resumed that began without them.
+        #[used_by(TRAINING)]
+        #[applies(lora)]
+        #[on_resume(FixedEvenInBranch)]
+        lora_experts: Option<bool> = None;
+        /// The modules that are trained whole beside the LoRA adapters, such as `[lm_head,embed_tokens]`.
+        #[used_by(TRAINING)]
+        #[applies(lora)]
+        #[on_resume(FixedEvenInBranch)]
+        modules_to_save: Vec<String> = Vec::new();
         /// An existing LoRA adapter for `model.path` to continue training. It keeps its own rank, alpha and targets,
         /// and the reference policy is the model without it.
         lora_adapter: Option<PathBuf> = None;

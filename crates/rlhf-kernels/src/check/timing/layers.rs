@@ -7,7 +7,8 @@ use super::{SEQUENCE, Timer};
 use crate::check::ModelShape;
 use crate::{
     AttentionOutput, CacheKind, DecodeBatch, DecodeRow, DeltaHeads, DeltaInput, DeltaParameterGradients, ExpertGroups,
-    InputToken, Kernels, Op, Predecessor, Routing, Sampling, Scan, Stack,
+    Filter, InputToken, Kernels, MambaHeads, MambaInput, MambaParameterGradients, Op, Predecessor, Routing, Sampling,
+    Scan, Stack,
 };
 
 const EXPERTS: usize = 32;
@@ -29,7 +30,7 @@ impl Timer<'_> {
     }
 
     pub(super) fn experts(&mut self) -> Result<()> {
-        let ModelShape { hidden, intermediate, heads, .. } = self.model;
+        let ModelShape { hidden, intermediate, .. } = self.model;
         let tokens = self.tokens;
         let logits = self.inputs.floats(&[tokens, EXPERTS], 1.0)?;
         let routing = Routing::top(TOP_K);
@@ -64,10 +65,11 @@ impl Timer<'_> {
             k.combine_backward(&x, &pairs, &places, &routes.weights)
         })?;
 
-        let mut batch = DecodeBatch::new(self.kernels, heads, &[CacheKind::State([1, 0])], [1, 1], None)?;
+        let mut batch = DecodeBatch::new(self.kernels, &[CacheKind::State([1, 0])], [1, 1], None)?;
         let table = Tensor::zeros((1, 1), DType::F32, x.device())?;
         let row = DecodeRow {
             token: InputToken::Known(0),
+            previous: Default::default(),
             position: 0,
             pages: Vec::new(),
             window_pages: Vec::new(),
@@ -104,9 +106,10 @@ impl Timer<'_> {
         let weight = self.inputs.floats(&[heads.width(), 1, TAPS], 1.0)?;
         let states = self.inputs.floats(&[scan.states(), (TAPS - 1) * heads.width()], 1.0)?;
         let d_weight = weight.copy()?;
-        self.measure("convolve", "", 0, &[&x; 2], |k| k.convolve(&x, &weight, &states, &scan))?;
+        let filter = Filter { weight, dilation: 1 };
+        self.measure("convolve", "", 0, &[&x; 2], |k| k.convolve(&x, &filter, &states, &scan))?;
         self.measure("convolve_backward", "", 0, &[&x; 3], |k| {
-            k.convolve_backward(&x, &x, &weight, &scan, Some(&d_weight))
+            k.convolve_backward(&x, &x, &filter, &scan, Some(&d_weight))
         })?;
 
         let gates = self.activations(heads.value)?;
@@ -125,6 +128,33 @@ impl Timer<'_> {
         self.measure("delta_rule", "", flops, &[&x, &d], |k| k.delta_rule(&input, &states, &scan))?;
         self.measure("delta_rule_backward", "", 2 * flops, &[&x, &x, &d], |k| {
             k.delta_rule_backward(&d, &input, &scan, DeltaParameterGradients::default())
+        })?;
+        self.selective_scan(&scan)
+    }
+
+    fn selective_scan(&mut self, scan: &Scan) -> Result<()> {
+        let hidden = self.model.hidden;
+        let size = hidden.min(64);
+        let heads_per_group = (2 * hidden / size).min(16);
+        let groups = 2 * hidden / size / heads_per_group;
+        let heads = MambaHeads { heads: groups * heads_per_group, size, groups, state_size: hidden.min(128) };
+        let xbc = self.activations(heads.width())?;
+        let parameters = self.inputs.floats(&[heads.heads], 1.0)?;
+        let input = MambaInput {
+            heads,
+            xbc: xbc.clone(),
+            interval: self.activations(heads.heads)?,
+            log_rate: parameters.clone(),
+            interval_bias: parameters.clone(),
+            skip: parameters,
+            interval_limits: [0.0, f32::INFINITY],
+        };
+        let states = self.inputs.floats(&[scan.states(), heads.state_width()], 1.0)?;
+        let d = self.activations(heads.inner_width())?;
+        let flops = 4 * self.tokens * heads.state_width();
+        self.measure("selective_scan", "", flops, &[&xbc, &d], |k| k.selective_scan(&input, &states, scan))?;
+        self.measure("selective_scan_backward", "", 2 * flops, &[&xbc, &xbc, &d], |k| {
+            k.selective_scan_backward(&d, &input, scan, MambaParameterGradients::default())
         })
     }
 }

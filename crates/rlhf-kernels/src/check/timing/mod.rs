@@ -164,7 +164,7 @@ impl Timer<'_> {
         let wide = self.inputs.floats(&[self.tokens, hidden], 1.0)?;
         let weight = self.inputs.floats(&[hidden], 1.0)?;
         let sum = self.inputs.floats(&[hidden], 1.0)?;
-        let norm = NormWeights { kind: NormKind::Rms, epsilon: 1e-6, weight, bias: None, offset: 0.0 };
+        let norm = NormWeights { kind: NormKind::Rms, epsilon: 1e-6, weight, bias: None, offset: 0.0, groups: 1 };
         let rows: Indices = (0..self.tokens).rev().collect();
         self.measure("copy", "", 0, &[&wide, &x], |k| k.copy(&x, &wide))?;
         self.measure("add", "", 0, &[&x; 3], |k| k.add(&x, &y))?;
@@ -178,7 +178,7 @@ impl Timer<'_> {
 
         let query = self.activations(heads.query_width())?;
         let frequencies = self.inputs.floats(&[heads.size / 2], 1.0)?;
-        let rope = Rope { frequencies, factor: 1.0, head_size: heads.size };
+        let rope = Rope::new(frequencies, heads.size);
         let rotation = self.inputs.reference.rotation(&rope, &rows)?;
         self.measure("rotation", "", 0, &[&rotation.cos; 2], |k| k.rotation(&rope, &rows))?;
         self.measure("rotate", "", 0, &[&query; 2], |k| k.rotate(&query, &rotation, false))?;
@@ -233,9 +233,19 @@ impl Timer<'_> {
             let token = InputToken::Known(row as u32);
             let position = SEQUENCE - 1;
             let window_pages = Vec::new();
-            DecodeRow { token, position, pages, window_pages, state: 0, uniform: 0.5, sampling: Sampling::GREEDY }
+            let previous = Default::default();
+            DecodeRow {
+                token,
+                previous,
+                position,
+                pages,
+                window_pages,
+                state: 0,
+                uniform: 0.5,
+                sampling: Sampling::GREEDY,
+            }
         };
-        let mut batch = DecodeBatch::new(self.kernels, heads, &[CacheKind::Pages], [count, pages], None)?;
+        let mut batch = DecodeBatch::new(self.kernels, &[CacheKind::Pages(heads)], [count, pages], None)?;
         batch.fill(self.kernels, &[[key.clone(), value]], (0..count).map(row).collect())?;
 
         let x = self.inputs.activations(&[count, hidden], 1.0)?;
@@ -243,13 +253,13 @@ impl Timer<'_> {
         let written = [&query, &projected.key, &projected.value].repeat(2);
         let write = CacheQkv {
             query: query.clone(),
-            layer: 0,
+            cache: 0,
             projected: projected.clone(),
             biases: [None, None, None],
             head_norms: None,
             rotation: None,
         };
-        let attend = Op::AttendPaged { out: query.copy()?, query: query.clone(), layer: 0, sinks: None };
+        let attend = Op::AttendPaged { out: query.copy()?, query: query.clone(), cache: 0, sinks: None };
         for (op, moved) in [(embed, vec![&x; 2]), (Op::CacheQkv(write.into()), written), (attend, vec![&key; 2])] {
             self.measure(op.name(), "", 0, &moved, |k| k.decode(&op, &batch))?;
         }

@@ -9,14 +9,15 @@ use std::ops::Range;
 use candle_core::{DType, Result, Tensor};
 use pulp::Simd;
 
-use super::batch::{QueryBatch, QueryRange};
+use super::batch::{Batches, QueryBatch};
 use super::ordering::{AccumulationOrder, TaskProgress};
 use super::panels::{HeadOutput, gather_heads, pack, zeroed_panel};
-use super::{KEY_BLOCK, QkvRows, TILE_VECTORS, mask, visible_keys};
+use super::selected::SelectedKeys;
+use super::{KEY_BLOCK, QkvRows, mask, soft_cap, soft_cap_slope, tile_vectors, visible_keys};
 use crate::cpu::dispatch::{Tiled, dispatch_tiled, here};
 use crate::cpu::element::Precision;
 use crate::cpu::elementwise::zeros;
-use crate::cpu::memory::{Scratch, SharedPtr, UninitTensor, from_rows, read, write};
+use crate::cpu::memory::{Scratch, SharedPtr, from_rows, read, write};
 use crate::cpu::simd::{exp, sum_pairs};
 use crate::cpu::tasks::run_tasks;
 use crate::cpu::tile::{
@@ -29,7 +30,15 @@ use crate::{AttentionOutput, Heads, Qkv, Segments, require};
 /// in `dK` and `dV`, so it must not depend on the number of threads.
 const MAX_QUERY_FLOATS: usize = 12 << 10;
 
-pub fn backward(d: &Tensor, input: &Qkv, attended: &AttentionOutput, heads: Heads, segments: &Segments) -> Result<Qkv> {
+/// With `selected` keys, it computes only the gradients from their queries.
+pub fn backward(
+    d: &Tensor,
+    input: &Qkv,
+    attended: &AttentionOutput,
+    heads: Heads,
+    selected: Option<SelectedKeys>,
+    segments: &Segments,
+) -> Result<Qkv> {
     let tokens = input.tokens(heads, segments)?;
     require!(input.key.dim(0)? == tokens && d.dims() == input.query.dims() && d.dims() == attended.output.dims());
     // The ordering of the sums relies on each sequence's rows being in increasing order.
@@ -44,11 +53,14 @@ pub fn backward(d: &Tensor, input: &Qkv, attended: &AttentionOutput, heads: Head
     let inputs = QkvRows { query: &query, key: &key, value: &value, heads };
     let saved = BackwardInputs { inputs, d_output: &d_output, log_sum_exp: &log_sum_exp, delta: &delta };
 
-    // The last tokens go first. They have the most keys, and leave a shared prefix for rows that no later task has.
-    let mut ranges = QueryRange::all(segments, heads, MAX_QUERY_FLOATS.div_ceil(heads.size));
-    ranges.reverse();
-    let order = AccumulationOrder::new(ranges.len(), heads.key);
-    let mut query = UninitTensor::new(input.query.shape());
+    let batches = match selected {
+        Some(keys) => Batches::Sparse(keys),
+        None => Batches::dense(segments, heads, true, MAX_QUERY_FLOATS.div_ceil(heads.size)),
+    };
+    let count = batches.count(heads);
+    let vectors = tile_vectors(&batches, heads);
+    let order = AccumulationOrder::new(count, heads.key);
+    let mut query = batches.output(input.query.shape());
     let key = zeros(input.key.shape(), DType::F32)?;
     let value = zeros(input.value.shape(), DType::F32)?;
     write(&key, |d_key| {
@@ -56,15 +68,17 @@ pub fn backward(d: &Tensor, input: &Qkv, attended: &AttentionOutput, heads: Head
             let [d_query, d_key, d_value] =
                 [query.shared(), SharedPtr(d_key.as_mut_ptr()), SharedPtr(d_value.as_mut_ptr())]
                     .map(|data| HeadOutput { data, size: heads.size });
-            run_tasks(ranges.len(), |task| {
+            // The last tokens go first. They have the most keys, and leave a shared prefix for rows that no later task
+            // has.
+            run_tasks(count, |task| {
                 let progress = order.progress_of(task);
-                let batch = ranges[task].batch(heads, true);
-                dispatch_tiled(here!(), TILE_VECTORS, BackwardTask { saved, batch, progress, d_query, d_key, d_value });
+                let batch = batches.get(heads, count - 1 - task);
+                dispatch_tiled(here!(), vectors, BackwardTask { saved, batch, progress, d_query, d_key, d_value });
             });
             Ok(())
         })
     })?;
-    // SAFETY: the segments cover the tokens, and the tasks cover every head of each segment.
+    // SAFETY: the tasks have written every head that did not start as zeros.
     Ok(Qkv { query: unsafe { query.finish()? }, key, value })
 }
 
@@ -150,8 +164,9 @@ impl Tiled for BackwardTask<'_> {
                 let panel = tile * size..(tile + 1) * size;
                 product::<S, V, false>(simd, keys, &queries.by_head[panel.clone()], weights);
                 product::<S, V, false>(simd, values, &d_outputs.by_head[panel.clone()], d_scores);
+                soft_cap(as_floats_mut::<S, V>(weights), heads.soft_cap);
                 mask(as_floats_mut::<S, V>(weights), lanes, first_position + rows.start, visible);
-                softmax_backward(simd, weights, d_scores, log_sum_exp[tile], delta[tile]);
+                softmax_backward(simd, weights, d_scores, log_sum_exp[tile], delta[tile], heads.soft_cap);
                 product::<S, V, true>(simd, keys.transposed(), d_scores, &mut d_queries[panel]);
             }
             let d_keys = queries.sum_for_each_key(simd, d_scores, &tile_keys, keys.rows, key_sums);
@@ -201,10 +216,18 @@ fn softmax_backward<S: Simd, const V: usize>(
     d_scores: &mut [Lanes<S, V>],
     log_sum_exp: Lanes<S, V>,
     delta: Lanes<S, V>,
+    cap: Option<f32>,
 ) {
-    for (weights, d_scores) in weights.iter_mut().zip(d_scores.iter_mut()) {
-        subtract(simd, weights, log_sum_exp);
+    for d_scores in d_scores.iter_mut() {
         subtract(simd, d_scores, delta);
+    }
+    if let Some(cap) = cap {
+        for (score, d_score) in as_floats_mut::<S, V>(weights).iter().zip(as_floats_mut::<S, V>(d_scores)) {
+            *d_score *= soft_cap_slope(*score, cap);
+        }
+    }
+    for weights in weights.iter_mut() {
+        subtract(simd, weights, log_sum_exp);
     }
     for (weight, d_score) in as_floats_mut::<S, V>(weights).iter_mut().zip(as_floats_mut::<S, V>(d_scores)) {
         *weight = exp(*weight);

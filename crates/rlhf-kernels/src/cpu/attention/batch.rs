@@ -4,11 +4,54 @@
 
 use std::ops::Range;
 
+use candle_core::Shape;
+
+use super::selected::SelectedKeys;
+use crate::cpu::element::Precision;
+use crate::cpu::memory::UninitTensor;
 use crate::cpu::tasks::split_range;
 use crate::{Heads, Segment};
 
 /// Batches of queries, and their first keys, start at multiples of this. It is the widest tile of any kernel.
 pub const ALIGNMENT: usize = 32;
+
+/// The batches of queries that a kernel computes, one in each task. They are in the order of their tokens, and the KV
+/// heads take turns.
+pub enum Batches<'a> {
+    /// Every query. If `causal` is set, a segment's keys include its own rows.
+    Dense { ranges: Vec<QueryRange<'a>>, causal: bool },
+    /// The queries past the budget of block-sparse attention.
+    Sparse(SelectedKeys<'a>),
+}
+
+impl<'a> Batches<'a> {
+    /// Returns batches of about `max_queries` or fewer, which cover every head of every segment.
+    pub fn dense(segments: &'a [Segment], heads: Heads, causal: bool, max_queries: usize) -> Self {
+        Self::Dense { ranges: QueryRange::all(segments, heads, max_queries), causal }
+    }
+
+    pub fn count(&self, heads: Heads) -> usize {
+        match self {
+            Self::Dense { ranges, .. } => ranges.len(),
+            Self::Sparse(keys) => keys.batches(heads),
+        }
+    }
+
+    pub fn get(&self, heads: Heads, index: usize) -> QueryBatch {
+        match self {
+            Self::Dense { ranges, causal } => ranges[index].batch(heads, *causal),
+            Self::Sparse(keys) => keys.batch(heads, index),
+        }
+    }
+
+    /// Allocates a result with a row for each token. The rows that no batch covers are zeros.
+    pub fn output<T: Precision>(&self, shape: impl Into<Shape>) -> UninitTensor<T> {
+        match self {
+            Self::Dense { .. } => UninitTensor::new(shape),
+            Self::Sparse(_) => UninitTensor::zeroed(shape),
+        }
+    }
+}
 
 /// Consecutive queries of one segment and one KV head.
 pub struct QueryRange<'a> {
@@ -19,9 +62,7 @@ pub struct QueryRange<'a> {
 }
 
 impl<'a> QueryRange<'a> {
-    /// Returns ranges of about `max_queries` or fewer that cover every head of every segment. They are in the order of
-    /// their tokens, and the KV heads take turns.
-    pub fn all(segments: &'a [Segment], heads: Heads, max_queries: usize) -> Vec<Self> {
+    fn all(segments: &'a [Segment], heads: Heads, max_queries: usize) -> Vec<Self> {
         let group_size = heads.queries_per_kv_head();
         let mut ranges = Vec::new();
         for segment in segments {
@@ -37,7 +78,7 @@ impl<'a> QueryRange<'a> {
     }
 
     /// Lists the queries and their keys. If `causal` is set, the keys include the segment's own rows.
-    pub fn batch(&self, heads: Heads, causal: bool) -> QueryBatch {
+    fn batch(&self, heads: Heads, causal: bool) -> QueryBatch {
         let Self { segment, key_head, ref queries } = *self;
         let group_size = heads.queries_per_kv_head();
         let own_rows = if causal { segment.rows.start..queries.end.div_ceil(group_size) } else { 0..0 };
@@ -73,6 +114,12 @@ pub struct QueryBatch {
 }
 
 impl QueryBatch {
+    /// Returns a batch in which every query attends to every key.
+    pub fn unmasked(head_indices: Vec<usize>, key_indices: Vec<usize>) -> Self {
+        let visible = vec![0..key_indices.len(); head_indices.len()];
+        Self { head_indices, key_indices, first_position: 0, visible }
+    }
+
     /// Splits the keys at positions that are multiples of `size`. Yields each block's first position and its keys.
     pub fn key_blocks(&self, size: usize) -> impl Iterator<Item = (usize, &[usize])> {
         let first_len = self.key_indices.len().min(size - self.first_position % size);

@@ -12,7 +12,7 @@ use std::ops::Range;
 use candle_core::Result;
 use pulp::Simd;
 
-use super::{KEY_BLOCK, QkvRows, exponentiate};
+use super::{KEY_BLOCK, QkvRows, exponentiate, soft_cap};
 use crate::cpu::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
 use crate::cpu::element::{Element, Precision, convert, with_precision};
 use crate::cpu::gemm::gemv::Gemv;
@@ -274,6 +274,7 @@ impl<'a, T: Element> DecodeTask<'a, T> {
             unsafe { product.run() };
         }
 
+        soft_cap(&mut scores[..count * KEY_BLOCK], heads.soft_cap);
         states.update_softmax(simd, scores, block.positions.len());
 
         for PageSpan { offset, rows, upcoming_row } in self.spans(sequence, block) {

@@ -4,11 +4,13 @@
 use candle_core::Result;
 use pulp::Simd;
 
-use super::batch::{QueryBatch, QueryRange};
+use super::batch::{Batches, QueryBatch};
 use super::panels::{HeadOutput, gather_heads, pack, zeroed_panel};
-use super::{KEY_BLOCK, QkvRows, TILE_VECTORS, exponentiate, mask, visible_keys};
+use super::selected::SelectedKeys;
+use super::{KEY_BLOCK, QkvRows, exponentiate, mask, soft_cap, tile_vectors, visible_keys};
 use crate::cpu::dispatch::{Tiled, dispatch_tiled, here};
-use crate::cpu::memory::{Scratch, SharedPtr, UninitTensor, read};
+use crate::cpu::element::{Element, Precision, with_precision};
+use crate::cpu::memory::{Scratch, SharedPtr, read};
 use crate::cpu::tasks::run_tasks;
 use crate::cpu::tile::{Lanes, as_floats_mut, multiply, product, subtract};
 use crate::{AttentionOutput, Heads, Qkv, Segment, require};
@@ -20,37 +22,49 @@ const MAX_QUERY_FLOATS: usize = 24 << 10;
 pub fn packed(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<AttentionOutput> {
     require!(input.key.dim(0)? == input.query.dim(0)?);
     let tokens = input.tokens(heads, segments)?;
+    // Each thread should get several tasks.
+    let even_share = (tokens * heads.query).div_ceil(4 * rayon::current_num_threads());
+    let max_queries = even_share.min(MAX_QUERY_FLOATS.div_ceil(heads.size));
+    forward::<f32>(input, heads, &Batches::dense(segments, heads, true, max_queries))
+}
+
+/// Attention over selected keys. The queries are float32, and the keys and values are float32 or bfloat16.
+pub fn sparse(input: &Qkv, heads: Heads, keys: SelectedKeys) -> Result<AttentionOutput> {
+    with_precision!(input.key.dtype(), |T| forward::<T>(input, heads, &Batches::Sparse(keys)))
+}
+
+fn forward<T: Precision>(input: &Qkv, heads: Heads, batches: &Batches) -> Result<AttentionOutput> {
+    let tokens = input.query.dim(0)?;
     let query = read(&input.query)?;
-    let key = read(&input.key)?;
+    let key = read::<T>(&input.key)?;
     let value = read(&input.value)?;
     let inputs = QkvRows { query: &query, key: &key, value: &value, heads };
-    let mut output = UninitTensor::new(input.query.shape());
-    let mut log_sum_exp = UninitTensor::new((tokens, heads.query));
+    let mut output = batches.output(input.query.shape());
+    let mut log_sum_exp = batches.output((tokens, heads.query));
     let head_output = HeadOutput { data: output.shared(), size: heads.size };
     let log_sum_exp_ptr = log_sum_exp.shared();
 
-    // Each thread should get several tasks. The last tokens have the most keys, so they go first.
-    let even_share = (tokens * heads.query).div_ceil(4 * rayon::current_num_threads());
-    let mut ranges = QueryRange::all(segments, heads, even_share.min(MAX_QUERY_FLOATS.div_ceil(heads.size)));
-    ranges.reverse();
-    run_tasks(ranges.len(), |task| {
-        let batch = ranges[task].batch(heads, true);
+    // The last tokens have the most keys, so they go first.
+    let count = batches.count(heads);
+    let vectors = tile_vectors(batches, heads);
+    run_tasks(count, |task| {
+        let batch = batches.get(heads, count - 1 - task);
         let task = ForwardTask { inputs, batch, output: head_output, log_sum_exp: log_sum_exp_ptr };
-        dispatch_tiled(here!(), TILE_VECTORS, task);
+        dispatch_tiled(here!(), vectors, task);
     });
-    // SAFETY: the segments cover the tokens, and the tasks cover every head of each segment.
+    // SAFETY: the tasks have written every head that did not start as zeros.
     unsafe { Ok(AttentionOutput { output: output.finish()?, log_sum_exp: log_sum_exp.finish()? }) }
 }
 
 /// Computes the output of one batch of queries.
-struct ForwardTask<'a> {
-    inputs: QkvRows<'a>,
+struct ForwardTask<'a, T> {
+    inputs: QkvRows<'a, T>,
     batch: QueryBatch,
     output: HeadOutput,
     log_sum_exp: SharedPtr,
 }
 
-impl Tiled for ForwardTask<'_> {
+impl<T: Element> Tiled for ForwardTask<'_, T> {
     #[inline(always)]
     fn run<S: Simd, const V: usize>(self, simd: S) {
         let Self { inputs: QkvRows { query, key, value, heads }, batch, .. } = self;
@@ -80,6 +94,7 @@ impl Tiled for ForwardTask<'_> {
                     &queries[tile * size..][..size],
                     scores,
                 );
+                soft_cap(as_floats_mut::<S, V>(scores), heads.soft_cap);
                 mask(as_floats_mut::<S, V>(scores), lanes, first_position + rows.start, visible);
                 softmaxes[tile].update(simd, scores, output_sums);
                 product::<S, V, true>(simd, values.rows(rows.start, rows.len()).transposed(), scores, output_sums);
@@ -95,7 +110,7 @@ impl Tiled for ForwardTask<'_> {
             }
             let max: &[f32] = bytemuck::cast_slice(&softmax.max);
             let sum: &[f32] = bytemuck::cast_slice(&softmax.sum);
-            // SAFETY: `packed` checked that the segments lie within the outputs, and each head belongs to one task.
+            // SAFETY: the batches were checked to lie within the queries, and each head belongs to one task.
             unsafe {
                 self.output.store_lanes::<S, V>(simd, output_sums, head_indices, 1.0);
                 for (lane, &head_index) in head_indices.iter().enumerate() {

@@ -8,12 +8,17 @@ pub mod backward;
 pub mod batch;
 pub mod decode;
 pub mod forward;
+pub mod indexer;
 mod ordering;
 mod panels;
+pub mod selected;
 
 use std::ops::Range;
 
-use super::simd::exp;
+use batch::Batches;
+
+use super::dispatch::vector_shape;
+use super::simd::{exp, tanh};
 use crate::Heads;
 
 /// The number of key positions that are scored at a time.
@@ -22,6 +27,12 @@ const KEY_BLOCK: usize = 96;
 /// The width of a tile of queries, in SIMD vectors. Each lane holds one query, so the softmax needs no reduction across
 /// lanes.
 const TILE_VECTORS: usize = 2;
+
+/// Returns the width of the tiles for these batches. A sparse batch has only one GQA group, which may fit in one vector.
+fn tile_vectors(batches: &Batches, heads: Heads) -> usize {
+    let (lanes, _) = vector_shape();
+    if matches!(batches, Batches::Sparse(_)) && heads.queries_per_kv_head() <= lanes { 1 } else { TILE_VECTORS }
+}
 
 /// The queries, keys and values as slices.
 #[derive(Clone, Copy)]
@@ -53,6 +64,23 @@ fn mask(scores: &mut [f32], lanes: usize, first_position: usize, visible: &[Rang
         scores[..earlier_queries].fill(f32::NEG_INFINITY);
         scores[first_past_window..].fill(f32::NEG_INFINITY);
     }
+}
+
+/// Soft-caps the scores, if there is a cap. It must come before the mask, whose -∞ it would make finite.
+#[inline(always)]
+pub fn soft_cap(scores: &mut [f32], cap: Option<f32>) {
+    let Some(cap) = cap else { return };
+    let inverse = cap.recip();
+    for score in scores {
+        *score = cap * tanh(*score * inverse);
+    }
+}
+
+/// Returns the derivative of the soft cap where it gives `capped`, and 0 for a masked score.
+#[inline(always)]
+pub fn soft_cap_slope(capped: f32, cap: f32) -> f32 {
+    let ratio = capped * cap.recip();
+    (1.0 - ratio * ratio).max(0.0)
 }
 
 #[inline(always)]

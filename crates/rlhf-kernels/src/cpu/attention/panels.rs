@@ -2,6 +2,7 @@
 
 use pulp::Simd;
 
+use crate::cpu::element::Element;
 use crate::cpu::gemm::weights::pack_panels;
 use crate::cpu::memory::{Scratch, SharedPtr};
 use crate::cpu::tile::{Lanes, Matrix, as_panel_mut};
@@ -9,8 +10,8 @@ use crate::cpu::tile::{Lanes, Matrix, as_panel_mut};
 /// Copies `scale` times these heads into a matrix, `[heads, size]`. In their own buffer they are a whole token apart,
 /// which caches handle badly.
 #[inline(always)]
-pub fn gather_heads<'a>(
-    data: &[f32],
+pub fn gather_heads<'a, T: Element>(
+    data: &[T],
     size: usize,
     head_indices: &[usize],
     scale: f32,
@@ -22,7 +23,7 @@ pub fn gather_heads<'a>(
     let floats = scratch.floats(head_indices.len() * stride);
     for (row, head_index) in floats.chunks_exact_mut(stride).zip(head_indices) {
         for (copy, value) in row.iter_mut().zip(&data[head_index * size..][..size]) {
-            *copy = value * scale;
+            *copy = value.widen() * scale;
         }
     }
     Matrix::row_major(floats, head_indices.len(), size, stride)

@@ -16,9 +16,11 @@ use super::backend::{Bf16Backend, Multiplier};
 use super::block::{Accumulators, Block, HALF, Line, SIDE, pack_by_rows, pack_by_terms, write_part};
 use super::prefetch::Prefetcher;
 use super::softmax::{exp2, mask_outside, round_into, vectors, vectors_mut, whole_chunks};
-use crate::cpu::attention::batch::{QueryBatch, QueryRange};
+use crate::cpu::attention::batch::{Batches, QueryBatch};
+use crate::cpu::attention::selected::SelectedKeys;
+use crate::cpu::attention::soft_cap;
 use crate::cpu::dispatch::{dispatch, here};
-use crate::cpu::memory::{Scratch, SharedPtr, UninitTensor, read};
+use crate::cpu::memory::{Scratch, SharedPtr, read};
 use crate::cpu::simd::prefetch;
 use crate::{AttentionOutput, Heads, PageTables, Qkv, Segment, require};
 
@@ -32,12 +34,20 @@ const MAX_QUERIES_PER_TASK: usize = 32 * SIDE;
 /// Causal attention over a packed batch.
 pub fn packed(backend: Bf16Backend, input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<AttentionOutput> {
     require!(input.key.dim(0)? == input.query.dim(0)?);
-    forward(backend, input, heads, segments, true)
+    input.tokens(heads, segments)?;
+    forward(backend, input, heads, &dense_batches(segments, heads, true))
 }
 
 /// Attention for one decode step, over a paged KV cache.
 pub fn paged(backend: Bf16Backend, input: &Qkv, heads: Heads, pages: &PageTables) -> Result<AttentionOutput> {
-    forward(backend, input, heads, &pages.segments(), false)
+    let segments = pages.segments();
+    input.tokens(heads, &segments)?;
+    forward(backend, input, heads, &dense_batches(&segments, heads, false))
+}
+
+/// Attention over selected keys.
+pub fn sparse(backend: Bf16Backend, input: &Qkv, heads: Heads, keys: SelectedKeys) -> Result<AttentionOutput> {
+    forward(backend, input, heads, &Batches::Sparse(keys))
 }
 
 /// A `[tokens, heads × size]` buffer, viewed as a list of heads.
@@ -168,35 +178,32 @@ pub fn strip_columns(visible: &[Range<usize>], span_start: usize) -> Range<usize
     visible_columns(&(visible[0].start / SIDE * SIDE..visible[visible.len() - 1].end), span_start)
 }
 
-/// Splits all the queries into batches, and runs `task` on each in parallel. If `causal` is set, a segment's keys include
-/// its own rows.
-pub fn for_each_batch(segments: &[Segment], heads: Heads, causal: bool, task: impl Fn(QueryBatch) + Sync) {
+/// Splits all the queries into batches. If `causal` is set, a segment's keys include its own rows.
+pub fn dense_batches(segments: &[Segment], heads: Heads, causal: bool) -> Batches<'_> {
     let tokens = segments.last().map_or(0, |last| last.rows.end);
     // Each thread should get about four tasks.
     let even_share = tokens * heads.query / (4 * rayon::current_num_threads());
-    let ranges = QueryRange::all(segments, heads, even_share.clamp(2 * SIDE, MAX_QUERIES_PER_TASK));
-    ranges.into_par_iter().for_each(|range| task(range.batch(heads, causal)));
+    Batches::dense(segments, heads, causal, even_share.clamp(2 * SIDE, MAX_QUERIES_PER_TASK))
 }
 
-fn forward(
-    backend: Bf16Backend,
-    input: &Qkv,
-    heads: Heads,
-    segments: &[Segment],
-    causal: bool,
-) -> Result<AttentionOutput> {
-    let tokens = input.tokens(heads, segments)?;
+/// Runs `task` on each batch, in parallel.
+pub fn for_each_batch(batches: &Batches, heads: Heads, task: impl Fn(QueryBatch) + Sync) {
+    (0..batches.count(heads)).into_par_iter().for_each(|index| task(batches.get(heads, index)));
+}
+
+fn forward(backend: Bf16Backend, input: &Qkv, heads: Heads, batches: &Batches) -> Result<AttentionOutput> {
+    let tokens = input.query.dim(0)?;
     let query = read(&input.query)?;
     let key = read(&input.key)?;
     let value = read(&input.value)?;
     let query = HeadBuffer { data: &query, size: heads.size };
     let key = HeadBuffer { data: &key, size: heads.size };
     let value = HeadBuffer { data: &value, size: heads.size };
-    let mut output = UninitTensor::new(input.query.shape());
-    let mut log_sum_exp = UninitTensor::new((tokens, heads.query));
+    let mut output = batches.output(input.query.shape());
+    let mut log_sum_exp = batches.output((tokens, heads.query));
     let output_ptr = output.shared();
     let log_sum_exp_ptr = log_sum_exp.shared();
-    for_each_batch(segments, heads, causal, |queries| {
+    for_each_batch(batches, heads, |queries| {
         let task = ForwardTask {
             backend,
             query,
@@ -209,7 +216,7 @@ fn forward(
         };
         dispatch(here!(), task);
     });
-    // SAFETY: the segments cover the tokens, and the tasks cover every head of each segment.
+    // SAFETY: the tasks have written every head that did not start as zeros.
     unsafe { Ok(AttentionOutput { output: output.finish()?, log_sum_exp: log_sum_exp.finish()? }) }
 }
 
@@ -235,6 +242,7 @@ impl WithSimd for ForwardTask<'_> {
         let multiplier = backend.start();
         let width = heads.size.next_multiple_of(SIDE);
         let scale = heads.scale * LOG2_E;
+        let cap = heads.unscaled_soft_cap();
         let mut query_scratch = Scratch::take();
         let mut key_scratch = Scratch::take();
         let mut value_scratch = Scratch::take();
@@ -268,7 +276,9 @@ impl WithSimd for ForwardTask<'_> {
                     softmaxes.iter_mut().zip(output_sums.chunks_exact_mut(width)).enumerate()
                 {
                     let scores = &mut scores[row * SCORE_STRIDE..][..KEY_SPAN];
-                    let chunks = mask_outside(scores, visible_columns(&visible[row], span_start));
+                    let visible = visible_columns(&visible[row], span_start);
+                    soft_cap(&mut scores[whole_chunks(&visible)], cap);
+                    let chunks = mask_outside(scores, visible);
                     softmax.update_max(simd, &scores[chunks], scale, output_sums);
                 }
                 for (row, softmax) in softmaxes.iter_mut().enumerate() {
@@ -284,7 +294,7 @@ impl WithSimd for ForwardTask<'_> {
         for ((&head_index, OnlineSoftmax { max, sum }), output_sums) in
             head_indices.iter().zip(softmaxes).zip(output_sums.chunks_exact(width))
         {
-            // SAFETY: `forward` checked that the segments lie within the outputs, and each head belongs to one task.
+            // SAFETY: the batches were checked to lie within the queries, and each head belongs to one task.
             unsafe {
                 store_head(backend, self.output, head_index, heads.size, output_sums, sum.recip());
                 self.log_sum_exp.at(head_index).write(max * LN_2 + sum.ln());

@@ -13,13 +13,14 @@ use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
 use super::attention::{
-    HeadBuffer, KEY_SPAN, SCORE_STRIDE, for_each_batch, store_head, strip_columns, visible_columns,
+    HeadBuffer, KEY_SPAN, SCORE_STRIDE, dense_batches, for_each_batch, store_head, strip_columns, visible_columns,
 };
 use super::backend::Bf16Backend;
 use super::block::SIDE;
-use super::softmax::{exp2, mask_outside, round_into, vectors, vectors_mut};
+use super::softmax::{exp2, mask_outside, round_into, vectors, vectors_mut, whole_chunks};
 use crate::cpu::attention::backward::softmax_delta;
 use crate::cpu::attention::batch::{QueryBatch, tokens_and_head_indices};
+use crate::cpu::attention::{soft_cap, soft_cap_slope};
 use crate::cpu::dispatch::{dispatch, here};
 use crate::cpu::memory::{Scratch, SharedPtr, UninitTensor, read};
 use crate::cpu::tasks::chunk_ranges;
@@ -77,7 +78,7 @@ pub fn backward(
     rayon::join(
         || (0..key_ranges.len() * heads.key).into_par_iter().with_max_len(1).for_each(run_key_task),
         || {
-            for_each_batch(segments, heads, true, |queries| {
+            for_each_batch(&dense_batches(segments, heads, true), heads, |queries| {
                 dispatch(here!(), QueryGradientTask { saved, queries, d_query })
             })
         },
@@ -115,10 +116,27 @@ fn softmax_backward<S: Simd>(
     *d = simd.mul_f32s(*score, simd.sub_f32s(*d, delta));
 }
 
-/// Masks the scores outside `visible`, and returns the range of the chunks that it touches. It also zeroes `d_scores`
-/// beyond the `columns` that were computed: those may hold anything, and a weight of zero would not cancel a NaN.
+/// Applies the soft cap's derivative ahead of [`softmax_backward`], by scaling each `dO · V`'s distance from its `delta`.
 #[inline(always)]
-fn mask_scores(scores: &mut [f32], d_scores: &mut [f32], visible: Range<usize>, columns: usize) -> Range<usize> {
+fn soft_cap_backward(scores: &[f32], d_scores: &mut [f32], cap: Option<f32>, delta: impl Fn(usize) -> f32) {
+    let Some(cap) = cap else { return };
+    for (column, (&score, d)) in scores.iter().zip(d_scores).enumerate() {
+        *d = (*d - delta(column)).mul_add(soft_cap_slope(score, cap), delta(column));
+    }
+}
+
+/// Soft-caps the scores, masks those outside `visible`, and returns the range of the chunks that it touches. It also
+/// zeroes `d_scores` beyond the `columns` that were computed: those may hold anything, and a weight of zero would not
+/// cancel a NaN.
+#[inline(always)]
+fn mask_scores(
+    scores: &mut [f32],
+    d_scores: &mut [f32],
+    visible: Range<usize>,
+    columns: usize,
+    cap: Option<f32>,
+) -> Range<usize> {
+    soft_cap(&mut scores[whole_chunks(&visible)], cap);
     let chunks = mask_outside(scores, visible);
     if chunks.end > columns {
         d_scores[columns..chunks.end].fill(0.0);
@@ -143,6 +161,7 @@ impl WithSimd for QueryGradientTask<'_> {
         let QueryBatch { head_indices, visible, .. } = &self.queries;
         let multiplier = backend.start();
         let width = heads.size.next_multiple_of(SIDE);
+        let cap = heads.unscaled_soft_cap();
         let mut query_scratch = Scratch::take();
         let mut d_output_scratch = Scratch::take();
         let mut rounded_scratch = Scratch::take();
@@ -177,10 +196,13 @@ impl WithSimd for QueryGradientTask<'_> {
                 for (row, &head_index) in head_indices[strip * SIDE..][..rows].iter().enumerate() {
                     let scores = &mut scores[row * SCORE_STRIDE..][..KEY_SPAN];
                     let d_scores = &mut d_scores[row * SCORE_STRIDE..][..KEY_SPAN];
-                    let chunks = mask_scores(scores, d_scores, visible_columns(&visible[row], span_start), columns.end);
+                    let chunks =
+                        mask_scores(scores, d_scores, visible_columns(&visible[row], span_start), columns.end, cap);
+                    let delta = saved.delta[head_index];
+                    soft_cap_backward(&scores[chunks.clone()], &mut d_scores[chunks.clone()], cap, |_| delta);
                     let scale = simd.splat_f32s(heads.scale * LOG2_E);
                     let shift = simd.splat_f32s(-saved.log_sum_exp[head_index] * LOG2_E);
-                    let delta = simd.splat_f32s(saved.delta[head_index]);
+                    let delta = simd.splat_f32s(delta);
                     let scores = vectors_mut::<S>(&mut scores[chunks.clone()]);
                     for (score, d) in scores.iter_mut().zip(vectors_mut::<S>(&mut d_scores[chunks.clone()])) {
                         softmax_backward(simd, score, d, scale, shift, delta);
@@ -220,6 +242,7 @@ impl WithSimd for KeyValueGradientTask<'_> {
         let BackwardInputs { backend, heads, query, key, value, d_output, .. } = saved;
         let multiplier = backend.start();
         let width = heads.size.next_multiple_of(SIDE);
+        let cap = heads.unscaled_soft_cap();
         let group = heads.queries_per_kv_head();
         let head_indices: Vec<usize> = keys.clone().map(|row| row * heads.key + key_head).collect();
         let mut key_scratch = Scratch::take();
@@ -280,7 +303,11 @@ impl WithSimd for KeyValueGradientTask<'_> {
                 for row in 0..rows {
                     let scores = &mut scores[row * SCORE_STRIDE..][..KEY_SPAN];
                     let d_scores = &mut d_scores[row * SCORE_STRIDE..][..KEY_SPAN];
-                    let chunks = mask_scores(scores, d_scores, visible(row), widest.end);
+                    let chunks = mask_scores(scores, d_scores, visible(row), widest.end, cap);
+                    let chunk_deltas = &deltas[chunks.clone()];
+                    soft_cap_backward(&scores[chunks.clone()], &mut d_scores[chunks.clone()], cap, |column| {
+                        chunk_deltas[column]
+                    });
                     if heads.window.is_some() {
                         let key = keys.start + strip * SIDE + row;
                         let visible = visible(row);
@@ -292,8 +319,7 @@ impl WithSimd for KeyValueGradientTask<'_> {
                     }
                     let score_vectors = vectors_mut::<S>(&mut scores[chunks.clone()]);
                     let d_score_vectors = vectors_mut::<S>(&mut d_scores[chunks.clone()]);
-                    let per_query =
-                        vectors::<S>(&shifts[chunks.clone()]).iter().zip(vectors::<S>(&deltas[chunks.clone()]));
+                    let per_query = vectors::<S>(&shifts[chunks.clone()]).iter().zip(vectors::<S>(chunk_deltas));
                     for ((score, d), (&shift, &delta)) in score_vectors.iter_mut().zip(d_score_vectors).zip(per_query) {
                         softmax_backward(simd, score, d, scale, shift, delta);
                     }
