@@ -62,7 +62,7 @@ WORKLOADS = {
     "dpo": Workload("dpo.jsonl", "objective=dpo data.batch_size=8", f"{TRL} --objective dpo --batch 8 --micro-batch 1"),
     "tools": Workload("calculator/prompts.jsonl", TOOLS, "trl_tools.py", "calculator/sft/model"),
 }
-RANDOM_MODELS = ["qwen3_moe", "qwen3_5"]
+RANDOM_MODELS = ["qwen3_moe", "qwen3_5", "qwen4", "gemma4", "nemotron_h"]
 WORKLOADS |= {family: replace(WORKLOADS["grpo"], model=family) for family in RANDOM_MODELS}
 
 

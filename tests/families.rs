@@ -97,16 +97,6 @@ impl Sandbox {
         folder
     }
 
-    /// Removes YaRN from Olmo 3's config, and leaves other families alone. transformers 5.10 applies it to the
-    /// sliding-window layers too, which its other versions do not.
-    pub fn drop_olmo_rope_scaling(&self, family: &str) {
-        if family == "olmo3" {
-            self.edit_json("families/olmo3/config.json", |config| {
-                config.as_object_mut().unwrap().shift_remove("rope_scaling");
-            });
-        }
-    }
-
     /// Returns the entries of a family's `tensors.json`, or `None` if this reference set stores whole weights.
     fn compact_tensors(&self, family: &str) -> Option<HashMap<String, Value>> {
         let path = self.reference.join("families").join(family).join("tensors.json");

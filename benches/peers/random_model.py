@@ -31,9 +31,44 @@ SHAPES = {
         "linear_num_key_heads": 12,
         "linear_num_value_heads": 12,
     },
+    "qwen4": {
+        "model_type": "qwen4_text",
+        "hidden_size": 768,
+        "intermediate_size": 2560,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "linear_num_key_heads": 6,
+        "linear_num_value_heads": 12,
+        "hc_lowrank": 120,
+        "indexer_n_heads": 6,
+    },
+    "gemma4": {
+        "model_type": "gemma4_text",
+        "hidden_size": 768,
+        "intermediate_size": 2560,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "num_kv_shared_layers": 6,
+        "use_double_wide_mlp": True,
+        "vocab_size_per_layer_input": len(tokenizer),
+        "hidden_size_per_layer_input": 64,
+        "final_logit_softcapping": 30.0,
+    },
+    "nemotron_h": {
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "M-M-M-M*-M-M-M-M*-M-M-",
+        "num_hidden_layers": 22,
+        "hidden_size": 896,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "mamba_num_heads": 28,
+        "n_groups": 2,
+        "tie_word_embeddings": False,
+    },
 }
 torch.manual_seed(0)
-model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(**SHAPES[family], **common))
+model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(**common | SHAPES[family]))
 print(f"{family} has {model.num_parameters() / 1e6:.0f}M parameters", file=sys.stderr)
 model.save_pretrained(folder)
 tokenizer.save_pretrained(folder)

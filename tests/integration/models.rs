@@ -44,10 +44,10 @@ fn unsupported_models_and_config_fields_are_rejected_by_name() {
     for (model, key, value, word) in [
         ("llama", "model_type", json!("mamba"), "mamba"),
         ("llama", "architectures", json!(["LlamaForQuestionAnswering"]), "LlamaForQuestionAnswering"),
-        ("llama", "rope_scaling", json!({"type": "proportional", "factor": 4}), "proportional"),
+        ("llama", "rope_scaling", json!({"type": "ntk", "factor": 4}), "ntk"),
         ("llama", "rope_parameters", json!({"rope_type": "dynamic"}), "dynamic"),
         ("llama", "partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
-        ("llama", "hidden_act", json!("relu"), "relu"),
+        ("llama", "hidden_act", json!("xielu"), "xielu"),
         ("llama", "quantization_config", json!({"bits": 4}), "quantization_config"),
         ("llama", "num_attention_heads", json!(0), "num_attention_heads"),
         ("llama", "num_key_value_heads", json!(3), "num_key_value_heads"),

@@ -43,7 +43,8 @@ fn every_kind_of_layer_samples_and_learns_alike_under_tensor_parallelism() {
     ];
     assert_same_as_one_rank(&sandbox, "models/llama", &job, &layouts);
     let mut models = vec!["models/gpt2".to_owned()];
-    models.extend(["phi3", "olmo3", "lfm2", "qwen3_5_moe", "deepseek_v3"].map(|family| sandbox.add_family(family)));
+    let families = ["phi3", "olmo3", "lfm2", "qwen3_5_moe", "deepseek_v3", "gemma4", "nemotron_h", "qwen4_moe"];
+    models.extend(families.map(|family| sandbox.add_family(family)));
     for model in models {
         assert_same_as_one_rank(&sandbox, &model, "--plugin grpo", &[format!("4 {TENSOR}:size=4")]);
     }

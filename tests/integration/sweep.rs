@@ -25,8 +25,13 @@ const FEATURES: [&[&str]; 6] = [
         "dpo data.train_files=pairs.jsonl",
         "distill data.train_files=chats.jsonl teacher.path=models/llama3",
     ],
-    &["model.path=models/llama", "model.path=families/qwen3_5_moe", "model.path=start/adapter"],
-    &["", "model.lora_rank=2", "model.lora_rank=2 model.int4=true"],
+    &[
+        "model.path=families/gemma4",
+        "model.path=families/qwen4_moe",
+        "model.path=families/nemotron_h",
+        "model.path=start/adapter",
+    ],
+    &["", "model.lora_rank=2 model.modules_to_save=[lm_head]", "model.lora_rank=2 model.int4=true"],
     &["", "rollout.lag=1"],
     &["", "data.system_prompt=Brief. data.shuffle=false"],
     &[
@@ -73,7 +78,9 @@ pub fn covering_cases<const N: usize>(
 /// Writes five rows of each kind of data, so that an epoch ends with a smaller batch.
 fn with_inputs() -> Sandbox {
     let sandbox = Sandbox::new();
-    sandbox.add_family("qwen3_5_moe");
+    for family in ["gemma4", "qwen4_moe", "nemotron_h"] {
+        sandbox.add_family(family);
+    }
     let write = |name: &str, row: fn(String) -> Value| {
         sandbox.write_rows(name, (0..5).map(|index| row(format!("Row {index}"))))
     };

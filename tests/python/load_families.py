@@ -5,7 +5,9 @@ from pathlib import Path
 
 import torch
 import transformers as hf
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, PeftModel
+
+HASH_CONSTANTS = ("ngram_heads_offsets", "ngram_heads_vocab_sizes", "layer_multipliers")
 
 
 def own_class(folder):
@@ -14,9 +16,19 @@ def own_class(folder):
 
 def load(folder):
     model, report = own_class(folder).from_pretrained(folder, output_loading_info=True)
+    # The tiny Qwen4 leaves out the constants of its n-gram hash, which transformers computes from the config.
+    report["missing_keys"] = [name for name in report["missing_keys"] if not name.endswith(HASH_CONSTANTS)]
     assert not any(report.values()), (folder, report)
     assert model.dtype == torch.float32, (folder, report)
     return model
+
+
+def load_adapter(folder):
+    base = json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
+    # peft's Auto class needs a causal language model class, and transformers has none for Mistral 3.
+    if hf.AutoConfig.from_pretrained(base).model_type == "mistral3":
+        return PeftModel.from_pretrained(load(base), folder)
+    return AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
 def log_probs(model):
@@ -30,7 +42,7 @@ torch.set_grad_enabled(False)
 for run in map(Path, given["runs"]):
     own = found[str(run)] = {"model": log_probs(load(run / "model"))}
     if (run / "adapter").exists():
-        own["adapter"] = log_probs(AutoPeftModelForCausalLM.from_pretrained(run / "adapter", dtype=torch.float32).eval())
+        own["adapter"] = log_probs(load_adapter(run / "adapter").eval())
     # transformers has no sequence classification class for some families.
     if (run / "judge").exists() and own_class(run / "judge/model"):
         own["judge"] = load(run / "judge/model")(input_ids=ids, use_cache=False).logits[0].tolist()

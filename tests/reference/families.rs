@@ -110,7 +110,8 @@ fn the_update_matches_under_tensor_and_expert_parallelism() {
 fn slow_cuda_matches_the_update_under_tensor_and_expert_parallelism() {
     let mut sandbox = Sandbox::with_reference(&reference("")).on_emulated_gpu().with_launcher(LAUNCHERS[0]);
     sandbox.env.push(("EMULATED_GPUS", "4".into()));
-    for (family, index) in [("olmo3", 1), ("lfm2", 2), ("deepseek_v3", 3), ("gpt_oss", 4), ("qwen3_5_moe", 5)] {
+    let cases = [("olmo3", 1), ("lfm2", 2), ("deepseek_v3", 3), ("gpt_oss", 4), ("qwen3_5_moe", 5)];
+    for (family, index) in cases.into_iter().chain([("gemma4", 2), ("nemotron_h", 5), ("qwen4_moe", 5)]) {
         check_update(&sandbox, family, &format!("device=cuda gpu.self_check=off --ranks {}", layouts(family)[index]));
     }
 }
@@ -120,7 +121,7 @@ fn slow_cuda_matches_the_update_under_tensor_and_expert_parallelism() {
 fn cuda_matches_the_update_in_float32() {
     let sandbox = Sandbox::with_reference(&reference("")).on_emulated_gpu();
     // Between them, these families use every kind of layer and every kernel.
-    for family in ["gemma3", "gpt_oss", "deepseek_v3", "qwen3_5_moe", "lfm2"] {
+    for family in ["gemma2", "gemma4", "gpt_oss", "deepseek_v3", "qwen4_moe", "nemotron_h", "lfm2"] {
         check_update(&sandbox, family, "device=cuda gpu.self_check=off");
     }
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use candle_core::DType;
 use rlhf_kernels::check::ModelShape;
 use rlhf_kernels::workspace::{self, Workspace};
-use rlhf_kernels::{Heads, Quantization, WeightFormat};
+use rlhf_kernels::{BlockSparsity, Heads, PAGE_SIZE, Quantization, WeightFormat};
 
 use crate::arch::builder::{Head, Training};
 use crate::arch::config::ModelConfig;
@@ -107,6 +107,8 @@ pub struct Footprint {
     forward_workspace: Workspace,
     /// The attention heads, if a GPU decodes with split-KV attention.
     split_heads: Option<Heads>,
+    /// The sparsity of attention, if it has an indexer.
+    sparsity: Option<BlockSparsity>,
     logits_per_token: u64,
     /// The limit on the logits of a training micro-batch, which are computed in chunks.
     max_logits: u64,
@@ -171,6 +173,7 @@ impl Footprint {
                 .into_iter()
                 .max_by_key(|heads| heads.query_width())
                 .filter(|_| hardware.is_gpu()),
+            sparsity: decoder.layers().find_map(Layer::sparsity),
             logits_per_token: if options.head == Head::Language { vocabulary as u64 * FLOAT_BYTES } else { 0 },
             max_logits: (logit_chunks * hardware.logit_chunk()) as u64 * FLOAT_BYTES,
         })
@@ -212,10 +215,11 @@ impl Footprint {
         self.inference_per_token * tokens as u64 + self.forward_workspace.bytes(tokens, longest) + logits
     }
 
-    /// Returns the working memory of decode steps of up to `sequences` sequences.
-    pub fn decode_bytes(&self, sequences: usize) -> u64 {
+    /// Returns the working memory of decode steps of up to `sequences` sequences, of up to `longest` tokens each.
+    pub fn decode_bytes(&self, sequences: usize, longest: usize) -> u64 {
         let splits = self.split_heads.map_or(0, |heads| workspace::split_floats(heads, sequences));
-        self.decode_per_sequence * sequences as u64 + splits as u64 * FLOAT_BYTES
+        let scores = self.sparsity.map_or(0, |sparsity| sparsity.decode_floats(sequences, longest.div_ceil(PAGE_SIZE)));
+        self.decode_per_sequence * sequences as u64 + (splits + scores) as u64 * FLOAT_BYTES
     }
 }
 
@@ -230,16 +234,27 @@ fn workspace_of(layer: &Layer, hardware: Hardware, backward: bool) -> Workspace 
         }
         Layer::Mamba(layer) => workspace::selective_scan(layer.heads, backward),
         _ => match layer.attention() {
-            Some(attend) if hardware.is_gpu() => gpu_attention_workspace(attend.heads, hardware, backward),
+            Some(attend) if hardware.is_gpu() => {
+                gpu_attention_workspace(attend.heads, layer.sparsity(), hardware, backward)
+            }
             _ => Workspace::default(),
         },
     }
 }
 
-fn gpu_attention_workspace(heads: Heads, hardware: Hardware, backward: bool) -> Workspace {
+fn gpu_attention_workspace(
+    heads: Heads,
+    sparsity: Option<BlockSparsity>,
+    hardware: Hardware,
+    backward: bool,
+) -> Workspace {
     let is_fast =
         hardware.precision == DType::BF16 && !hardware.uses_reference_attention && workspace::has_fast_attention(heads);
-    if is_fast { workspace::fast_attention(heads, backward) } else { workspace::reference_attention(heads, backward) }
+    match sparsity {
+        _ if !is_fast => workspace::reference_attention(heads, backward),
+        Some(sparsity) => sparsity.workspace(heads, backward),
+        None => workspace::fast_attention(heads, backward),
+    }
 }
 
 impl ModelConfig {

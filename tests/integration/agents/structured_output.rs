@@ -80,6 +80,41 @@ fn in_every_format_whatever_the_grammar_allows_parses_as_a_valid_call() {
     }
 }
 
+#[test]
+fn where_text_is_allowed_a_call_after_it_is_still_constrained() {
+    let tokenizer = tokenizer(&Sandbox::new(), "models/qwen2");
+    let parameters = json!({"properties": {"n": {"type": "integer"}}});
+    let tool = json!({"type": "function", "function": {"name": "f", "strict": true, "parameters": parameters}});
+    for (name, text) in [
+        ("granite", r#"Wait.<|tool_call|>[{"name": "f", "arguments": {"n": N}}]"#),
+        ("granite", r#"<tool_call>[{"name": "f", "arguments": {"n": N}}]"#),
+        ("nemotron_json", r#"Wait.<TOOLCALL>[{"name": "f", "arguments": {"n": N}}]</TOOLCALL>"#),
+        ("gemma4", "Wait.<|tool_call>call:f{n:N}<tool_call|>"),
+        ("glm4", "f\n{\"n\": N}"),
+        ("glm4", "\nWait.<|assistant|>f\n{\"n\": N}"),
+    ] {
+        let format = ToolCallFormat::named(name);
+        let constraint = ReplyConstraint {
+            content_schema: None,
+            format,
+            tools: vec![&tool],
+            requires_call: false,
+            allows_parallel_calls: true,
+            reasoning: ReasoningStart::Never,
+        };
+        let grammar = constraint.grammar(&tokenizer).unwrap();
+        let valid = text.replace('N', "3");
+        assert!(allows(&tokenizer, &grammar, &valid), "{valid}");
+        assert!(matches!(format.unwrap().parse(&valid, &[], false).calls[..], [Ok(_)]), "{valid}");
+        assert!(!allows(&tokenizer, &grammar, &text.replace('N', "true")), "{text}");
+    }
+}
+
+fn allows(tokenizer: &Tokenizer, grammar: &str, text: &str) -> bool {
+    let mut matcher = tokenizer.grammar_matcher(grammar).unwrap();
+    tokenizer.encode(text).unwrap().into_iter().all(|token| matcher.consume(token).is_ok())
+}
+
 /// Gemma 4's arguments are not JSON, so rlhf writes the grammar of each nested value itself.
 #[test]
 fn gemmas_grammar_follows_nested_schemas() {
@@ -119,9 +154,7 @@ fn gemmas_grammar_follows_nested_schemas() {
         ("{Mode:3,points:[{x:1}]}", false),
     ] {
         let text = format!("<|tool_call>call:f{arguments}<tool_call|>");
-        let mut matcher = tokenizer.grammar_matcher(&grammar).unwrap();
-        let is_accepted = tokenizer.encode(&text).unwrap().into_iter().all(|token| matcher.consume(token).is_ok());
-        assert_eq!(is_accepted, is_allowed, "{text}");
+        assert_eq!(allows(&tokenizer, &grammar, &text), is_allowed, "{text}");
         assert!(format.unwrap().parse(&text, &[], false).calls[0].is_ok(), "{text}");
     }
 }

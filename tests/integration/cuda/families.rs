@@ -5,7 +5,7 @@ use rlhf_model::{ModelConfig, ModelUse};
 use serde_json::json;
 
 use super::decoding::captures;
-use super::{ON_GPU, count, relative_update_error, resize, take_trace};
+use super::{ON_GPU, count, launched_kernels, relative_update_error, resize, take_trace};
 use crate::common::{Sandbox, column};
 use crate::{OFFLINE, ONLINE};
 
@@ -21,6 +21,9 @@ fn a_decode_step_is_one_graph_launch_and_the_sampler_agrees_with_the_trainer() {
         ("glm4", Some(64), &["copy_view"]),
         ("qwen3_next", None, &["delta_rule_step", "copy_view"]),
         ("lfm2", None, &["convolve_step", "convolve_weight_backward"]),
+        ("gemma4", None, &["attend_split_any"]),
+        ("nemotron_h", None, &["selective_scan_step", "mamba_outputs_bf16", "mamba_heads_backward_bf16"]),
+        ("qwen4_moe", Some(64), &["delta_rule_step", "embed_ngrams", "keep_best_blocks", "sparse_key_gradients_64"]),
     ] {
         let sandbox = Sandbox::new().on_emulated_gpu();
         let folder = sandbox.add_family(family);
@@ -35,7 +38,8 @@ fn a_decode_step_is_one_graph_launch_and_the_sampler_agrees_with_the_trainer() {
         println!("{family}: the sampler and the trainer differ by at most {gap:.4}");
         // The delta rule's chunked and recurrent forms round differently. A test below compares them.
         assert!(gap < 0.03 || kernels.contains(&"delta_rule_step"), "{family}");
-        assert!(kernels.iter().all(|kernel| count(&trace, &format!("kernel {kernel}")) > 0), "{family}");
+        let launched = launched_kernels(&trace);
+        assert!(kernels.iter().all(|kernel| launched.contains(kernel)), "{family} launched {launched:?}");
         assert_eq!(captures(&trace).len(), 1, "{family}");
         assert_eq!(count(captures(&trace)[0], "allocation"), 0, "{family}");
         let first = trace.iter().position(|line| line == "graph").unwrap();
@@ -77,6 +81,28 @@ fn the_number_of_launches_in_an_update_does_not_depend_on_the_number_of_experts(
     });
     assert!(calls[0].iter().all(|&count| count > 0), "{calls:?}");
     assert_eq!(calls[0], calls[1]);
+}
+
+/// The second step samples with adapters that are no longer zero.
+#[test]
+#[ignore = "needs `scripts/cuda check`"]
+fn adapters_on_experts_and_the_head_sample_and_learn_as_on_the_cpu() {
+    let sandbox = Sandbox::new().on_emulated_gpu();
+    for family in ["deepseek_v3", "nemotron_h"] {
+        let folder = sandbox.add_family(family);
+        let job = format!(
+            "{ONLINE} model.path={folder} --plugin grpo data.batch_size=2 model.lora_rank=3 actor.lr=0.1 \
+             model.lora_targets=[all-linear,lm_head] rollout.recompute_log_probs=true actor.entropy_coeff=0.1"
+        );
+        sandbox.train(&format!("{family}-cpu"), &format!("{job} device=cpu"));
+        sandbox.train(&format!("{family}-gpu"), &format!("{job} {ON_GPU} precision=float32"));
+        let want = sandbox.weights(&format!("{family}-cpu/model"));
+        sandbox.assert_same_update(&format!("{family}-gpu/model"), &want, &folder);
+
+        let steps = sandbox.train(&format!("{family}-int8"), &format!("{job} {ON_GPU} model.int8=true"));
+        assert!(column(&steps, "actor/grad_norm")[0] > 0.0, "{family}");
+        assert!(column(&steps, "training/rollout_log_probs_diff_max")[1] < 0.03, "{family}: {steps:?}");
+    }
 }
 
 /// The heads have a real model's size. The shared prompt ends inside a chunk, and the responses end before, at and

@@ -38,7 +38,9 @@ fn with_wide_model(family: &str, layers: usize) -> Sandbox {
 pub fn resize(sandbox: &Sandbox, name: &str, sizes: &Value) {
     sandbox.edit_json(&format!("{name}/config.json"), |config| {
         let text = if config.get("text_config").is_some() { &mut config["text_config"] } else { config };
-        text.as_object_mut().unwrap().remove("layer_types");
+        if sizes.get("num_hidden_layers").is_some() {
+            text.as_object_mut().unwrap().remove("layer_types");
+        }
         text.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone())
     });
     let config = ModelConfig::read(&sandbox.path(name)).unwrap();

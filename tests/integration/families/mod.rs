@@ -4,10 +4,10 @@ mod invariants;
 mod speculation;
 mod third_party;
 
-use candle_core::DType;
+use candle_core::{DType, Device, Tensor};
 use serde_json::{Value, json};
 
-use crate::common::{LAUNCHERS, Sandbox, column, distance, number};
+use crate::common::{LAUNCHERS, Sandbox, column, distance, number, read_json};
 use crate::tiny::FAMILIES;
 use crate::{OFFLINE, ONLINE, PAIRS, without_timing};
 
@@ -68,6 +68,37 @@ fn vision_and_mtp_weights_are_exported_unchanged() {
 }
 
 #[test]
+fn a_config_with_pythons_infinity_trains_and_exports_a_finite_limit() {
+    let sandbox = Sandbox::new();
+    let folder = sandbox.add_family("nemotron_h");
+    let job = format!("{OFFLINE} model.path={folder} --plugin grpo");
+    sandbox.train("plain", &job);
+    let config = sandbox.read(&format!("{folder}/config.json"));
+    sandbox.write(&format!("{folder}/config.json"), config.replacen('{', r#"{"time_step_limit": [0.0, Infinity],"#, 1));
+    sandbox.train("infinite", &job);
+    assert!(sandbox.has_same_weights("infinite/model", "plain/model"));
+    assert!(read_json(&sandbox.path("infinite/model/config.json"))["time_step_limit"][1].as_f64().unwrap() > 1e38);
+}
+
+#[test]
+fn hash_constants_that_contradict_the_config_are_rejected() {
+    let sandbox = Sandbox::new();
+    let folder = sandbox.add_family("qwen4_moe");
+    let name = "model.language_model.layers.0.ple.ple_embedding.ngram_heads_vocab_sizes";
+    let job = format!("train {OFFLINE} model.path={folder} --plugin grpo");
+    let store = |sizes: [i64; 4]| {
+        sandbox.edit_weights(&folder, |weights| {
+            drop(weights.insert(name.into(), Tensor::new(&sizes, &Device::Cpu).unwrap()))
+        });
+    };
+    store([31, 37, 41, 43]);
+    sandbox.run(&format!("{job} --out right"));
+    assert_eq!(sandbox.weights("right/model")[name].to_vec1::<i64>().unwrap(), [31, 37, 41, 43]);
+    store([31, 37, 43, 41]);
+    sandbox.run_expecting_error(&format!("{job} --out wrong"), &["ngram_heads_vocab_sizes", "config.json"]);
+}
+
+#[test]
 fn the_load_balancing_loss_evens_the_load_and_does_not_depend_on_micro_batches() {
     let sandbox = Sandbox::new();
     let job = format!(
@@ -94,7 +125,7 @@ fn the_load_balancing_loss_evens_the_load_and_does_not_depend_on_micro_batches()
 fn unsupported_config_fields_are_rejected_by_name() {
     let sandbox = Sandbox::new();
     for (family, field, value) in [
-        ("gemma3", "final_logit_softcapping", json!(30.0)),
+        ("gemma3", "attn_logit_softcapping", json!(30.0)),
         ("gemma3", "use_bidirectional_attention", json!(true)),
         ("gemma3", "sliding_window", json!(null)),
         ("mixtral", "router_jitter_noise", json!(0.1)),
@@ -103,16 +134,27 @@ fn unsupported_config_fields_are_rejected_by_name() {
         ("qwen3_moe", "num_local_experts", json!(7)),
         ("gpt_oss", "swiglu_limit", json!(5.0)),
         ("gpt_oss", "experts_per_token", json!(1)),
-        ("gpt_oss", "quantization_config", json!({"quant_method": "fp8"})),
+        ("gpt_oss", "quantization_config", json!({"quant_method": "awq"})),
         ("deepseek_v3", "scoring_func", json!("softmax")),
         ("deepseek_v3", "n_group", json!(5)),
-        ("deepseek_v3", "quantization_config", json!({"quant_method": "fp8"})),
+        ("deepseek_v3", "quantization_config", json!({"quant_method": "awq"})),
         ("qwen3_5", "attn_output_gate", json!(false)),
         ("qwen3_5", "linear_conv_kernel_dim", json!(1)),
         ("qwen3_5", "layer_types", json!(["full_attention"])),
         ("qwen3_5_moe", "mlp_only_layers", json!([0])),
         ("lfm2", "block_use_swiglu", json!(false)),
         ("smollm3", "no_rope_layers", json!([1])),
+        ("gemma4", "use_bidirectional_attention", json!("all")),
+        ("gemma4", "num_kv_shared_layers", json!(3)),
+        ("gemma4", "vocab_size_per_layer_input", json!(100)),
+        ("gemma4", "per_layer_config", json!({"1": {"sliding_window": 4}})),
+        ("qwen4", "indexer_kv_heads", json!(2)),
+        ("qwen4", "indexer_budget", json!(18)),
+        ("qwen4", "output_gate_type", json!("tanh")),
+        ("qwen4_moe", "ple_layer_ids", json!([3])),
+        ("qwen4_moe", "ngram_size", json!(9)),
+        ("nemotron_h", "n_groups", json!(3)),
+        ("nemotron_h", "time_step_limit", json!([2.0, 1.0])),
         ("mistral", "partial_rotary_factor", json!(0.5)),
     ] {
         let folder = sandbox.add_family(family);
@@ -132,8 +174,8 @@ fn unsupported_config_fields_are_rejected_by_name() {
     let balanced = format!("plan {mixture} --ranks 2 --plugin ulysses actor.router_loss_coef=0.1");
     sandbox.run_expecting_error(&balanced, &["ulysses", "actor.router_loss_coef"]);
     sandbox.run_expecting_error(
-        &format!("train {mixture} model.lora_rank=2 model.lora_targets=[w1]"),
-        &["`w1`", "take no adapters"],
+        &format!("train {mixture} model.lora_rank=2 model.lora_targets=[w1] model.lora_experts=false"),
+        &["`w1`", "not in this model"],
     );
     sandbox.edit_weights("families/mixtral", |weights| {
         drop(weights.remove("model.layers.1.block_sparse_moe.experts.2.w3.weight"))
@@ -145,7 +187,7 @@ fn unsupported_config_fields_are_rejected_by_name() {
 #[ignore = "needs MPICH"]
 fn a_sharded_run_samples_as_one_rank_does_and_resumes_on_one() {
     let sandbox = Sandbox::new().with_launcher(LAUNCHERS[0]);
-    for family in ["gpt_oss", "deepseek_v3", "qwen3_5_moe"] {
+    for family in ["gpt_oss", "deepseek_v3", "qwen3_5_moe", "qwen4_moe", "gemma4_moe", "nemotron_h"] {
         let folder = sandbox.add_family(family);
         let job = format!("{ONLINE} model.path={folder} --plugin grpo actor.router_loss_coef=0.1");
         let alone = sandbox.train(&format!("{family}-alone"), &job);

@@ -41,7 +41,6 @@ fn slow_transformers_loads_each_export_and_adapter_and_agrees() {
     let mut runs = Vec::new();
     for family in FAMILIES {
         let folder = sandbox.add_family(family);
-        sandbox.drop_olmo_rope_scaling(family);
         for rank in [0, 2] {
             let run = format!("{family}-{rank}");
             sandbox.train(&run, &format!("{OFFLINE} model.path={folder} --plugin grpo model.lora_rank={rank}"));
@@ -63,7 +62,7 @@ fn slow_transformers_loads_each_export_and_adapter_and_agrees() {
             assert!(max_difference(&judge.unwrap().values(&last).unwrap(), score) < 1e-4, "{run}");
         }
     }
-    assert_eq!(found.as_object().unwrap().values().filter(|run| run.get("judge").is_some()).count(), 12);
+    assert_eq!(found.as_object().unwrap().values().filter(|run| run.get("judge").is_some()).count(), 18);
 }
 
 /// The variants have other values in each family's config, or store its tensors in other ways.

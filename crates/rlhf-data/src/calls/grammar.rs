@@ -121,8 +121,9 @@ fn text_or_calls(lark: &mut LarkWriter, format: &ToolCallFormat, after_open: &st
     if format.open.is_empty() {
         return format!(r"(/\s*[^{{\s](?s:.*)/ | {after_open})");
     }
-    let text = lark.text_without(format.open);
-    format!("({text} | {} {after_open})", lark.text_until(&text, format.open))
+    let text = lark.text_without(format.openers());
+    let through_opener = Vec::from_iter(format.openers().iter().map(|opener| lark.text_until(&text, opener)));
+    format!("({text} | {} {after_open})", one_of(&through_opener))
 }
 
 /// Forbids properties that an object's schema does not list, unless it says otherwise. JSON Schema allows them by

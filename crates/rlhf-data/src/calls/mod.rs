@@ -55,7 +55,8 @@ const LFM2: &[&str] = &["<|tool_call_start|>", "<|tool_call_end|>"];
 const OLMO3: &[&str] = &["<function_calls>", "</function_calls>"];
 const GEMMA4: &[&str] = &["<|tool_call>", "<tool_call|>", gemma::QUOTE];
 const NEMOTRON: &[&str] = &["<TOOLCALL>", "</TOOLCALL>"];
-const GRANITE: &[&str] = &[GRANITE_OPENER];
+/// Granite 3.1 is told to open its calls with the first of these, and writes the second.
+const GRANITE: &[&str] = &[GRANITE_OPENER, "<tool_call>"];
 /// GLM-4-0414 writes each call as a turn of its own. The first one's opener is the end of the prompt.
 const GLM4: &[&str] = &["<|assistant|>"];
 
@@ -150,6 +151,11 @@ impl ToolCallFormat {
         CALL_FORMATS.iter().find(|format| format.name == name)
     }
 
+    /// Every text that opens a call.
+    fn openers(&self) -> &[&'static str] {
+        if self.open == GRANITE_OPENER { GRANITE } else { std::slice::from_ref(&self.open) }
+    }
+
     pub fn has_marker(&self, token: &str) -> bool {
         self.markers.contains(&token)
     }
@@ -211,7 +217,8 @@ impl ToolCallFormat {
     /// Parses the call at `start`. An argument may contain the closing marker, so each occurrence of it is tried in
     /// turn. If none gives a valid call, the first one's error is returned.
     fn candidate(&self, text: &str, start: usize, tools: &[Value]) -> CallCandidate {
-        let inside = start + if text[start..].starts_with(self.open) { self.open.len() } else { 0 };
+        let opener = self.openers().iter().find(|opener| text[start..].starts_with(**opener));
+        let inside = start + opener.map_or(0, |opener| opener.len());
         let terminator = if self.close.is_empty() { self.open } else { self.close };
         let ends =
             text[inside..].match_indices(terminator).take_while(|_| !terminator.is_empty()).map(|(at, _)| inside + at);
@@ -246,7 +253,7 @@ impl ToolCallFormat {
             return openers.find(|at| is_call(&text[at + self.open.len()..]));
         }
         if !self.open.is_empty() {
-            return rest.find(self.open).map(|at| from + at);
+            return self.openers().iter().filter_map(|opener| rest.find(opener)).min().map(|at| from + at);
         }
         let has = |key: &str| rest.contains(&format!("\"{key}\""));
         (rest.trim_start().starts_with('{') && has("name") && (has("parameters") || has("arguments"))).then_some(from)
@@ -270,7 +277,8 @@ impl ToolCallFormat {
             CallSyntax::Llama3 | CallSyntax::Glm4 => before_marker(text, THINK.close),
             _ => text,
         };
-        before_marker(before_untagged_call, self.open).trim_end().into()
+        let before_openers = self.openers().iter().map(|opener| before_marker(before_untagged_call, opener));
+        before_openers.min().unwrap_or_default().trim_end().into()
     }
 }
 

@@ -91,9 +91,10 @@ impl<'a> LarkWriter<'a> {
         self.special_token(text).unwrap_or_else(|| quoted(text))
     }
 
-    /// Returns a terminal for any text that does not contain `marker`.
-    pub fn text_without(&mut self, marker: &str) -> String {
-        self.terminal(&format!("{ANY_TEXT} & ~({ANY_TEXT} {} {ANY_TEXT})", quoted(marker)))
+    /// Returns a terminal for any text that contains none of the `markers`.
+    pub fn text_without(&mut self, markers: &[&str]) -> String {
+        let any_marker = one_of(&Vec::from_iter(markers.iter().map(|marker| quoted(marker))));
+        self.terminal(&format!("{ANY_TEXT} & ~({ANY_TEXT} {any_marker} {ANY_TEXT})"))
     }
 
     /// Matches the terminal `text`, and then the first `marker` after it.

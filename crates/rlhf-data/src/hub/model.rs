@@ -40,7 +40,7 @@ impl ModelFiles {
         let mut hub = Repository::new(repository, revision, RepoTypeModel, "model", "model.path=FOLDER")?;
         hub.pin("config.json")?;
         hub.fetch("config.json", None)?;
-        let config = serde_json::from_slice::<Value>(&std::fs::read(hub.snapshot().join("config.json"))?);
+        let config = json5::from_str::<Value>(&std::fs::read_to_string(hub.snapshot().join("config.json"))?);
         let has_vision = config.is_ok_and(|config| config["vision_config"].is_object());
         let vision_files = if has_vision { VISION_FILES.to_vec() } else { Vec::new() };
         // The vocabulary is fetched last, so a cache that has it also has the tokenizer's other files.

@@ -53,16 +53,6 @@ pub(super) fn read(mut text: TextFile, source: DataFile, on_record: OnRecord) ->
     Ok(())
 }
 
-/// Parses one object as Python writes it, such as a config with an `Infinity`, which becomes a string.
-pub(crate) fn parse_python_object(mut bytes: &[u8]) -> Result<serde_json::Map<String, serde_json::Value>> {
-    let mut scanner = Scanner { reader: &mut bytes, line: 1 };
-    ensure!(scanner.peek_past_space()? == Some(b'{'), "it is not a JSON object");
-    let first_line = scanner.line;
-    let mut object = Vec::new();
-    scanner.copy_object(&mut object)?;
-    parse(&object, first_line)
-}
-
 fn parse(object: &[u8], first_line: usize) -> Result<serde_json::Map<String, serde_json::Value>> {
     let text = str::from_utf8(object).map_err(|_| anyhow!("it is not UTF-8; save the file as UTF-8"))?;
     serde_json::from_str(text).map_err(|error| {

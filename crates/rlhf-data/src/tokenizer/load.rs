@@ -11,7 +11,6 @@ use crate::chat::{ChatOptions, ChatRenderer, SENTINEL};
 use crate::hash::sha256;
 use crate::hub::names::GENERATION_CONFIG;
 use crate::message::Message;
-use crate::read::json::parse_python_object;
 
 impl Tokenizer {
     /// Loads a tokenizer with the model's own chat templates.
@@ -97,7 +96,8 @@ fn read_model_config(folder: &Path) -> Result<Map<String, Value>> {
     if !path.exists() {
         return Ok(Map::new());
     }
-    let mut config = parse_python_object(&std::fs::read(&path)?)?;
+    // Python writes `Infinity` into some configs, which JSON5 allows.
+    let mut config: Map<String, Value> = json5::from_str(&std::fs::read_to_string(&path)?)?;
     for (key, value) in config.get("text_config").and_then(Value::as_object).cloned().unwrap_or_default() {
         if config.get(&key).is_none_or(Value::is_null) {
             config.insert(key, value);

@@ -11,8 +11,10 @@ use crate::{CacheKind, Kernels, MambaHeads, MambaInput, MambaParameterGradients,
 /// the GPU's tiles each way. Two clamp Δ at both ends.
 fn mamba_input(inputs: &mut CheckInputs, tokens: usize) -> Result<MambaInput> {
     let wide = [80, 64, 131][inputs.round / 4 % 3];
+    // The tolerance is relative to a result's largest value. With one head, a parameter's gradient would be a single
+    // sum, which can cancel to far less than its terms.
     let [heads, size, groups, state_size] =
-        [[4, 12, 2, 16], [1, 5, 1, 128], [2, 19, 1, 7], [1, wide, 1, 66]][inputs.round % 4];
+        [[4, 12, 2, 16], [3, 5, 1, 128], [2, 19, 1, 7], [2, wide, 1, 66]][inputs.round % 4];
     let sizes = MambaHeads { heads, size, groups, state_size };
     // In a real model some heads forget within a token, and others remember for many chunks.
     let mean_log_rate = [1.5, -4.0, -1.5, -3.0][inputs.round % 4];

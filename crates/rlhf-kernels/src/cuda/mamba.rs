@@ -1,5 +1,5 @@
-//! Launches Mamba-2's selective scan. A packed batch uses the chunked form, with one launch for the states of each level
-//! of the prefix tree, and one for all the outputs.
+//! Launches Mamba-2's selective scan. A packed batch uses the chunked form, with one launch for the states of each
+//! level of the prefix tree, and one for all the outputs.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -83,7 +83,7 @@ pub fn forward(cuda: &Cuda, input: &MambaInput, states: &Tensor, scan: &Scan) ->
         // SAFETY: `Chunks::new` has checked the input and the table, and the output has a row for each token.
         unsafe { launch!(cuda, kernel, grid, out, chunks.scan, chunks.input, chunks.heads) }
     };
-    // The outputs read the state before each chunk. The scan of a decode step overwrites those, and any other writes them.
+    // The outputs read the state before each chunk. A decode step overwrites those, so it reads them first.
     if scan.chunks.iter().all(|chunk| chunk.from == chunk.to) {
         compute_outputs()?;
         chunks.fill_states()?;

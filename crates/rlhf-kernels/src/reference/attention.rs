@@ -36,8 +36,6 @@ struct ChunkAttention {
     /// `[query heads, queries, keys]`
     weights: Tensor,
     log_sum_exp: Tensor,
-    /// The scores before the mask.
-    scores: Tensor,
 }
 
 impl ChunkAttention {
@@ -57,9 +55,9 @@ impl ChunkAttention {
             }
             None => mask(&Tensor::arange(keys - chunk.rows.len() as u32 + 1, keys + 1, key.device())?, keys, heads)?,
         };
-        let scores = scores(&query, &key, heads)?;
-        let (log_weights, log_sum_exp) = log_softmax(&scores.broadcast_add(&mask)?)?;
-        Ok(Self { query, key, value, weights: log_weights.exp()?, log_sum_exp, scores })
+        let scores = scores(&query, &key, heads)?.broadcast_add(&mask)?;
+        let (log_weights, log_sum_exp) = log_softmax(&scores)?;
+        Ok(Self { query, key, value, weights: log_weights.exp()?, log_sum_exp })
     }
 }
 
@@ -104,7 +102,7 @@ pub fn backward(
     let d_key = zeros()?;
     let d_value = zeros()?;
     for chunk in chunks(segments) {
-        let ChunkAttention { query, key, value, weights, log_sum_exp, scores } =
+        let ChunkAttention { query, key, value, weights, log_sum_exp } =
             ChunkAttention::new(input, heads, selection, &chunk)?;
         // With attention sinks, the saved log-sum-exp is larger, which lowers every weight.
         let with_sinks = output.log_sum_exp.narrow(0, chunk.rows.start, chunk.rows.len())?.t()?.unsqueeze(2)?;
@@ -114,7 +112,11 @@ pub fn backward(
         let mean = (&d_weights * &weights)?.sum_keepdim(2)?;
         let mut d_scores = ((d_weights.broadcast_sub(&mean)? * &weights)? * f64::from(heads.scale))?;
         if let Some(cap) = heads.soft_cap {
-            d_scores = (d_scores * (1.0 - (scores / f64::from(cap))?.sqr()?)?)?;
+            // This keeps the peak within the memory estimate.
+            drop(d_weights);
+            let tanh = (scores(&query, &key, heads)? / f64::from(cap))?;
+            let slopes = (1.0 - tanh.sqr()?)?;
+            d_scores = (d_scores * slopes)?;
         }
         d_queries.push(by_token(&d_scores.matmul(&key)?, heads.query)?);
         add_at(&d_key, chunk.visible(), &by_token(&d_scores.t()?.matmul(&query)?, heads.key)?)?;

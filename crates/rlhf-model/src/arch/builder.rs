@@ -299,6 +299,11 @@ impl<'a> Builder<'a> {
     /// A row-parallel linear layer back to the residual stream: each rank has its part of the `inputs`.
     pub fn row_parallel(&mut self, module: &str, inputs: &AxisPartition, bias: bool) -> Linear {
         let linear = self.replicated_linear(module, inputs.length, self.config.hidden, bias);
+        self.split_inputs(linear, inputs)
+    }
+
+    /// Makes a linear layer row-parallel.
+    pub fn split_inputs(&mut self, linear: Linear, inputs: &AxisPartition) -> Linear {
         self.split(linear.weight, usize::from(!linear.inputs_first), inputs);
         if let Some(adapter) = linear.adapter {
             self.split(adapter.a, 1, inputs);

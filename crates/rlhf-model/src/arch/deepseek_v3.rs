@@ -52,7 +52,8 @@ pub fn build_with(config: &ModelConfig, b: &mut Builder, is_dense: impl Fn(usize
     let sizes = latent_sizes(fields)?;
     config.uniform_window(None)?;
     let sparse = read_experts(fields)?;
-    let rope = rope::read(fields, sizes.rotated)?;
+    // The kernels see heads of `[rotated part, latent]`.
+    let rope = RopeTable { head_size: config.heads.size, ..rope::read(fields, sizes.rotated)? };
     let rank = fields.size("q_lora_rank")?;
     let bias = fields.is_on("attention_bias")?;
     b.decoder(|b, layer| {

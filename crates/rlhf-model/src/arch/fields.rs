@@ -157,7 +157,7 @@ impl<'a> Fields<'a> {
     /// Rejects a config whose weights are quantized in a format that is not read, or are not in the usual safetensors
     /// files.
     pub fn reject_unsupported_weights(self, reads_mxfp4: bool) -> Result<()> {
-        const REMEDY: &str = "use FP8 or unquantised weights";
+        const REMEDY: &str = "use unquantised weights, or FP8 ones in the format `fp8` or `compressed-tensors`";
         ensure!(self.get("compression_config").is_none(), "`compression_config` is not supported; {REMEDY}");
         if let Some(quantization) = quantization_config(self.0) {
             let method = quantization["quant_method"]

@@ -62,14 +62,10 @@ pub(crate) struct Adaptable {
 
 impl Adaptable {
     fn is_selected_by(&self, target: &str, lora: &Lora) -> bool {
-        // The prefix of a module's name depends on the model class that peft was used with.
-        let is_named = |name: &String| {
-            bare(name) == bare(target) || name.strip_suffix(target).is_some_and(|rest| rest.ends_with('.'))
-        };
         match self.coverage {
             Coverage::WithExperts if !lora.adapts_experts => false,
             coverage if target == ALL_LINEAR => coverage != Coverage::ByName,
-            _ => self.names.iter().any(is_named),
+            _ => self.names.iter().any(|name| is_named(name, target)),
         }
     }
 }
@@ -113,7 +109,12 @@ impl Lora {
 
     /// Whether a parameter is inside one of the `modules_to_save`.
     pub(crate) fn saves(&self, parameter: &str) -> bool {
-        self.modules_to_save.iter().any(|suffix| is_inside(parameter, suffix))
+        self.saved_module(parameter).is_some()
+    }
+
+    /// Returns the full name of the outermost of the `modules_to_save` that contains a parameter.
+    pub(crate) fn saved_module<'a>(&self, parameter: &'a str) -> Option<&'a str> {
+        modules_around(parameter).find(|module| self.modules_to_save.iter().any(|suffix| is_named(module, suffix)))
     }
 
     /// Checks that each target and each module to save is in the model. `lm_head` is excused in a model without one,
@@ -152,9 +153,17 @@ impl Lora {
     }
 }
 
-/// Whether the name of a module that contains the parameter ends with `suffix`. As in peft, `norm` therefore also
-/// selects `input_layernorm`.
+/// Whether `suffix` names a module or a parameter, as in peft.
+pub(crate) fn is_named(name: &str, suffix: &str) -> bool {
+    // The prefix of a name depends on the model class that peft was used with.
+    bare(name) == bare(suffix) || name.strip_suffix(suffix).is_some_and(|rest| rest.ends_with('.'))
+}
+
+/// Whether `suffix` names a module that contains the parameter.
 pub(crate) fn is_inside(parameter: &str, suffix: &str) -> bool {
-    let suffix = bare(suffix);
-    !suffix.is_empty() && parameter.match_indices('.').any(|(end, _)| parameter[..end].ends_with(suffix))
+    modules_around(parameter).any(|module| is_named(module, suffix))
+}
+
+fn modules_around(parameter: &str) -> impl Iterator<Item = &str> {
+    parameter.match_indices('.').map(|(end, _)| &parameter[..end])
 }

@@ -11,6 +11,7 @@ use crate::arch::config::{Family, Hyperparameters, ModelConfig};
 use crate::arch::deepseek_v3;
 use crate::arch::experts::{ExpertStorage, MoeSpec, PER_EXPERT};
 use crate::arch::fields::Fields;
+use crate::arch::lora::Coverage;
 use crate::layers::{Convolution, Decoder, DecoderBlock, Experts, LatentProjections, Layer, Mamba, Norm, Sublayer};
 use crate::params::AxisPartition;
 
@@ -147,6 +148,8 @@ fn mamba(fields: Fields, b: &mut Builder) -> Result<Layer> {
         ..b.convolution(filter, [channels.local_length(), taps, 1], heads.state_width())
     };
     let gains = b.partitioned_tensor("mixer.norm.weight", &inner, &[]);
+    // peft refuses an adapter on this layer, because Mamba's fused kernel reads its weight directly.
+    let output = b.linear("mixer.out_proj", [b.config.hidden, inner.length], bias, Coverage::ByName);
     Ok(Layer::Mamba(Box::new(Mamba {
         heads,
         projection,
@@ -156,7 +159,7 @@ fn mamba(fields: Fields, b: &mut Builder) -> Result<Layer> {
         skip: b.partitioned_tensor("mixer.D", &head_rows, &[]),
         interval_limits: limits.unwrap_or([0.0, f32::INFINITY]),
         norm: Norm { groups: heads.groups, ..Norm::rms(gains, b.config.epsilon) },
-        output: b.row_parallel("mixer.out_proj", &inner, bias),
+        output: b.split_inputs(output, &inner),
     })))
 }
 

@@ -10,7 +10,7 @@ use rlhf_kernels::Quantization;
 use safetensors::tensor::Metadata;
 use serde_json::Value;
 
-use crate::arch::lora::{AdapterSize, Lora, is_inside};
+use crate::arch::lora::{AdapterSize, Lora, is_inside, is_named};
 use crate::names::{
     ADAPTER_CONFIG as CONFIG, ADAPTER_FILE, ADAPTER_PREFIX, BASE_QUANTIZATION, EXPERT_ADAPTERS, adapter_key,
 };
@@ -22,6 +22,8 @@ const UNSUPPORTED_OPTIONS: &str = "use_dora use_qalora use_bdlora lora_bias laye
 const PLAIN_INITS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 /// A classifier's head, which peft saves in full.
 const HEAD: &str = "score.weight";
+/// The remedy for an adapter that cannot be used.
+const MERGE: &str = "merge it into its base, and name that";
 
 #[derive(Clone)]
 pub struct StoredAdapter {
@@ -58,8 +60,7 @@ impl StoredAdapter {
             let labels = head.and_then(|shape| shape.first().copied());
             ensure!(
                 labels.is_some() == (config["task_type"] == "SEQ_CLS"),
-                "its `task_type` is {}, and a `{HEAD}` belongs with SEQ_CLS alone; merge it into its base, and \
-                 name that",
+                "its `task_type` is {}, and a `{HEAD}` belongs with SEQ_CLS alone; {MERGE}",
                 config["task_type"]
             );
             let names = TensorNames::new(&config, shapes.keys());
@@ -85,15 +86,31 @@ fn read_config(folder: &Path) -> Result<Value> {
 pub(super) struct TensorNames {
     /// The modules of experts that are wrapped twice, by their keys.
     wrapped_twice: BTreeSet<String>,
-    /// Whether experts that are wrapped once have their down projection adapted.
-    targets_down: bool,
+    /// The config's `target_parameters`, which say what experts that are wrapped once have adapted.
+    target_parameters: Vec<String>,
 }
 
 impl TensorNames {
     fn new<'a>(config: &Value, tensors: impl Iterator<Item = &'a String>) -> Self {
         let wrapped = |name: &String| Some(adapter_key(name).split_once("experts.base_layer.lora_")?.0.to_owned());
-        let targets_down = texts(&config["target_parameters"]).any(|target| target.ends_with("down_proj"));
-        Self { wrapped_twice: tensors.filter_map(wrapped).collect(), targets_down }
+        let target_parameters = texts(&config["target_parameters"]).map(adapter_key).collect();
+        Self { wrapped_twice: tensors.filter_map(wrapped).collect(), target_parameters }
+    }
+
+    fn is_target_parameter(&self, parameter: &str) -> bool {
+        self.target_parameters.iter().any(|target| is_named(&adapter_key(parameter), target))
+    }
+
+    /// Returns the name that peft's patterns are matched against: the parameter's if that is the target, and otherwise
+    /// the module's. `key` is the module's key, which tells the two adapters of a layer's experts apart.
+    fn name_for_patterns(&self, module: &str, key: &str) -> String {
+        let parameters: &[&str] = match key.rsplit_once("experts.") {
+            Some((_, "down_proj")) => &["down_proj"],
+            Some((_, "gate_up_proj")) => &["gate_up_proj", "up_proj"],
+            _ => &["weight"],
+        };
+        let mut names = parameters.iter().map(|parameter| format!("{module}.{parameter}"));
+        names.find(|name| self.is_target_parameter(name)).unwrap_or_else(|| module.into())
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
@@ -109,7 +126,8 @@ impl TensorNames {
         }
         match key.split_once(".experts.lora_") {
             Some((layer, matrix)) => {
-                let is_down = self.targets_down || self.wrapped_twice.contains(&format!("{layer}."));
+                let is_down = self.wrapped_twice.contains(&format!("{layer}."))
+                    || self.is_target_parameter(&format!("{layer}.{down}"));
                 format!("{layer}.{}.lora_{matrix}", if is_down { down } else { gate_up })
             }
             None => key.replace(".base_layer.", "."),
@@ -124,40 +142,59 @@ fn texts(list: &Value) -> impl Iterator<Item = &str> {
 /// Describes the adapter that has these `tensors`.
 fn read_lora(config: &Value, names: &TensorNames, tensors: &[&String]) -> Result<Lora> {
     let sizes = Sizes::read(config)?;
-    let default = sizes.of(&[])?;
+    let default = sizes.of(None)?;
     let separate_expert = Regex::new(r"^(.*)experts\.\d+\.(\w+)$")?;
     let mut modules = BTreeMap::new();
     let mut adapted = BTreeSet::new();
+    let mut separate_sizes = BTreeMap::new();
     for name in tensors.iter().filter(|name| name.contains(".lora_")) {
         let key = names.key(name);
         let module = key.strip_suffix(".lora_A.weight").or(key.strip_suffix(".lora_B.weight"));
-        let module = module.with_context(|| format!("its tensor `{name}` is no linear layer's LoRA matrix"))?;
+        let module =
+            module.with_context(|| format!("its tensor `{name}` is no linear layer's LoRA matrix; {MERGE}"))?;
         let own = name.trim_start_matches(ADAPTER_PREFIX).split(".lora_").next().unwrap_or(module);
         let own = own.trim_end_matches(".base_layer");
         let is_stacked = own.ends_with(".experts");
+        let size = sizes.of(Some(&names.name_for_patterns(own, module)))?;
         let Some(parts) = separate_expert.captures(module) else {
-            // peft's patterns see a stacked parameter's name, which is not in the tensor's.
-            let parameter = if is_stacked { module.rsplit('.').next() } else { Some("weight") };
-            let full_names = [own.into(), format!("{own}.{}", parameter.unwrap_or_default())];
             adapted.insert(if is_stacked { module } else { own }.to_owned());
-            modules.insert(module.to_owned(), sizes.of(&full_names)?);
+            modules.insert(module.to_owned(), size);
             continue;
         };
         // Experts that were separate modules load into one adapter, which holds a gate's beside the up projection's.
         let stacked = format!("{}{}", &parts[1], EXPERT_ADAPTERS[usize::from(&parts[2] == "down_proj")]);
         adapted.extend(stacked.rsplit('.').next().map(String::from));
+        ensure!(
+            *separate_sizes.entry(stacked.clone()).or_insert(size) == size,
+            "its patterns give the parts of `{stacked}` different ranks or alphas; {MERGE}"
+        );
         if &parts[2] == "gate_proj" {
-            modules.insert(stacked, default.fused(2));
+            modules.insert(stacked, size.fused(2));
         } else {
-            modules.entry(stacked).or_insert(default);
+            modules.entry(stacked).or_insert(size);
         }
     }
     ensure!(!modules.is_empty(), "it holds no LoRA matrix");
+    let lora = Lora::new(default.rank, default.alpha, targets(config, &adapted), 0);
+    Ok(Lora { modules_to_save: saved_modules(config, tensors), stored_modules: Some(modules), ..lora })
+}
+
+/// Returns the modules that an adapter with these `tensors` has trained whole.
+fn saved_modules(config: &Value, tensors: &[&String]) -> Vec<String> {
+    let listed = || texts(&config["modules_to_save"]);
     // peft lists modules that a model lacks too, such as other families' classification heads.
     let is_saved = |module: &&str| tensors.iter().any(|tensor| is_inside(tensor, module));
-    let modules_to_save = texts(&config["modules_to_save"]).filter(is_saved).map(Into::into).collect();
-    let lora = Lora::new(default.rank, default.alpha, targets(config, &adapted), 0);
-    Ok(Lora { modules_to_save, stored_modules: Some(modules), ..lora })
+    let mut modules = Vec::from_iter(listed().filter(is_saved).map(String::from));
+    for tensor in tensors.iter().filter(|tensor| !tensor.contains(".lora_")) {
+        let Some((module, _)) = tensor.trim_start_matches(ADAPTER_PREFIX).rsplit_once('.') else { continue };
+        // Earlier versions of peft needed no dot before a listed name, so that `norm` also selected `input_layernorm`.
+        let ends_like_listed = listed().any(|suffix| module.ends_with(suffix));
+        let is_tied_to_listed = module == "lm_head" && config["ensure_weight_tying"] == true;
+        if (ends_like_listed || is_tied_to_listed) && !modules.iter().any(|saved| is_inside(tensor, saved)) {
+            modules.push(module.into());
+        }
+    }
+    modules
 }
 
 /// An adapter's ranks and alphas. peft's patterns override the default for the modules that they match.
@@ -172,16 +209,18 @@ impl<'a> Sizes<'a> {
         let patterns = |field: &str| {
             let compile = |(pattern, value)| Ok((Regex::new(&format!(r"^(.*\.)?({pattern})$"))?, value));
             let compiled = config[field].as_object().into_iter().flatten().map(compile).collect::<Result<Vec<_>>>();
-            compiled.with_context(|| format!("its `{field}` has a key that is no regular expression"))
+            compiled.with_context(|| {
+                format!("its `{field}` has a key that rlhf cannot read as a regular expression; {MERGE}")
+            })
         };
         Ok(Self { config, ranks: patterns("rank_pattern")?, alphas: patterns("alpha_pattern")? })
     }
 
-    /// Returns the size of the module that has these names.
-    fn of(&self, names: &[String]) -> Result<AdapterSize> {
+    /// Returns the size of the module with this name, or else the default.
+    fn of(&self, name: Option<&str>) -> Result<AdapterSize> {
         let config = self.config;
         let value = |default: &str, patterns: &[(Regex, &'a Value)]| {
-            let matching = patterns.iter().find(|(pattern, _)| names.iter().any(|name| pattern.is_match(name)));
+            let matching = patterns.iter().find(|(pattern, _)| name.is_some_and(|name| pattern.is_match(name)));
             matching.map_or(&config[default], |(_, value)| *value)
         };
         let rank = value("r", &self.ranks).as_u64().filter(|rank| (1..1 << 20).contains(rank));
@@ -221,10 +260,7 @@ fn require_plain_lora(config: &Value) -> Result<()> {
     let mut options =
         others.into_iter().chain(UNSUPPORTED_OPTIONS.split_whitespace().map(|name| (name, is_on(&config[name]))));
     match options.find(|(_, is_unsupported)| *is_unsupported) {
-        Some((name, _)) => bail!(
-            "its `{name}` is {}, and only a plain LoRA is run; merge it into its base, and name that",
-            config[name]
-        ),
+        Some((name, _)) => bail!("its `{name}` is {}, and only a plain LoRA is run; {MERGE}", config[name]),
         None => Ok(()),
     }
 }

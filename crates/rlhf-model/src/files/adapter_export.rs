@@ -42,8 +42,9 @@ impl<'a> PeftNames<'a> {
     }
 }
 
-/// Returns the contents of `adapter_config.json`. `base` names the model that the adapter applies to.
-pub(super) fn adapter_config(lora: &Lora, names: &PeftNames, head: Head, base: &str) -> Value {
+/// Returns the contents of `adapter_config.json`. `base` names the model that the adapter applies to, and `trained`
+/// holds the names of the adapter's parameters.
+pub(super) fn adapter_config(lora: &Lora, names: &PeftNames, trained: &[&str], head: Head, base: &str) -> Value {
     // The modules of a stored adapter, or those that a dotted target selects, may be only some of those with a name.
     let is_selective = lora.stored_modules.is_some() || lora.targets.iter().any(|target| target.contains('.'));
     let mut target_modules = BTreeSet::new();
@@ -95,8 +96,11 @@ pub(super) fn adapter_config(lora: &Lora, names: &PeftNames, head: Head, base: &
         config["rank_pattern"] = rank_pattern.into();
         config["alpha_pattern"] = alpha_pattern.into();
     }
-    if !lora.modules_to_save.is_empty() {
-        config["modules_to_save"] = lora.modules_to_save.iter().map(|name| names.module(name)).collect();
+    // These are full names, since a short one such as `norm` would also select a vision tower's modules.
+    let saved = trained.iter().filter_map(|parameter| lora.saved_module(parameter));
+    let modules_to_save = BTreeSet::from_iter(saved.map(|module| names.module(module)));
+    if !modules_to_save.is_empty() {
+        config["modules_to_save"] = json!(modules_to_save);
     }
     config
 }

@@ -102,7 +102,9 @@ impl Model {
             let fields = json!({TRAINED_ON: trained_on, "pad_token_id": self.config.pad_token()});
             self.write_json(&folder.join(REWARD_FIELDS), &fields)?;
         }
-        self.write_json(&folder.join(ADAPTER_CONFIG), &adapter_config(lora, &names, self.head, base))
+        let trained = self.params.all.iter().filter(|parameter| parameter.trainable);
+        let trained = Vec::from_iter(trained.map(|parameter| parameter.name.as_str()));
+        self.write_json(&folder.join(ADAPTER_CONFIG), &adapter_config(lora, &names, &trained, self.head, base))
     }
 
     fn exported_config(&self, dtype: DType) -> Value {

@@ -186,7 +186,10 @@ impl Attention {
 
     pub fn saved_width(&self) -> usize {
         let heads = self.attend.heads;
-        2 * (heads.query_width() + heads.key_width()) + usize::from(self.is_gated) * 2 * heads.query_width()
+        let gate = usize::from(self.is_gated) * 2 * heads.query_width();
+        // The index of a selected block takes as much memory as two bfloat16 activations.
+        let selection = self.indexer.as_ref().map_or(0, |indexer| 2 * indexer.sparsity.blocks);
+        2 * (heads.query_width() + heads.key_width()) + gate + selection
     }
 }
 

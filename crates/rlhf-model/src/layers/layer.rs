@@ -3,6 +3,7 @@
 
 use anyhow::{Context, Result, bail};
 use candle_core::Tensor;
+use rlhf_kernels::BlockSparsity;
 
 use crate::layers::attention::{Attention, AttentionSaved};
 use crate::layers::convolution::{ShortConvolution, ShortConvolutionSaved};
@@ -171,6 +172,11 @@ impl Layer {
             Self::Latent(layer) => Some(&layer.attend),
             _ => None,
         }
+    }
+
+    pub fn sparsity(&self) -> Option<BlockSparsity> {
+        let Self::Attention(layer) = self else { return None };
+        layer.indexer.as_ref().map(|indexer| indexer.sparsity)
     }
 
     pub fn experts(&self) -> Option<&Experts> {

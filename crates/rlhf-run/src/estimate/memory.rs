@@ -263,9 +263,9 @@ impl MemoryEstimate {
         let prefill = MicroBatchSize { tokens: prefill_tokens, longest: longest_sequence.min(prefill_tokens) };
         let mut without_cache = footprint.prefill_bytes(prefill, decode_rows.min(own_prompts));
         if engine.graphs {
-            self.decode_buffers = self.decode_buffers.max(footprint.decode_bytes(decode_rows));
+            self.decode_buffers = self.decode_buffers.max(footprint.decode_bytes(decode_rows, longest_sequence));
         } else {
-            without_cache += footprint.decode_bytes(decode_rows);
+            without_cache += footprint.decode_bytes(decode_rows, longest_sequence);
         }
         // Asynchronous rollouts on a GPU have a whole copy of the weights, and so gather and fetch nothing.
         if lag == 0 || !is_gpu {

@@ -169,8 +169,8 @@ impl Tiled for BackwardTask<'_> {
                 softmax_backward(simd, weights, d_scores, log_sum_exp[tile], delta[tile], heads.soft_cap);
                 product::<S, V, true>(simd, keys.transposed(), d_scores, &mut d_queries[panel]);
             }
-            let d_keys = queries.sum_for_each_key(simd, d_scores, &tile_keys, keys.rows, key_sums);
-            let d_values = d_outputs.sum_for_each_key(simd, weights, &tile_keys, keys.rows, value_sums);
+            let d_keys = queries.sum_for_each_key(simd, d_scores, &tile_keys, key_indices, self.d_key, key_sums);
+            let d_values = d_outputs.sum_for_each_key(simd, weights, &tile_keys, key_indices, self.d_value, value_sums);
 
             progress.wait_for(key_indices[key_indices.len() - 1]);
             // SAFETY: the keys were read from tensors of the same shape. Earlier tasks have passed them, and later tasks
@@ -265,20 +265,27 @@ impl<'a, S: Simd, const V: usize> PackedHeads<'a, S, V> {
 
     /// Returns each key's weighted sum of the heads, packed as `[size / lanes, keys, lanes]`. `factors` is
     /// `[tiles, KEY_BLOCK, lanes]`, and each tile has factors only for its `tile_keys`.
+    ///
+    /// It prefetches the keys' rows of `gradient`, which the sums are added to next. With few queries, waiting for those
+    /// rows would take longer than the products.
     #[inline(always)]
     fn sum_for_each_key<'s>(
         &self,
         simd: S,
         factors: &[Lanes<S, V>],
         tile_keys: &[Range<usize>],
-        keys: usize,
+        key_indices: &[usize],
+        gradient: HeadOutput,
         scratch: &'s mut Scratch,
     ) -> &'s [Lanes<S, V>] {
         let lanes = V * S::F32_LANES;
+        let keys = key_indices.len();
         let factors: &[f32] = bytemuck::cast_slice(factors.as_flattened());
         let all_sums = as_panel_mut::<S, V>(scratch.floats(self.by_dimension.len() / self.count * keys * lanes));
-        for (panel, panel_sums) in self.by_dimension.chunks_exact(self.count).zip(all_sums.chunks_exact_mut(keys)) {
+        let panels = self.by_dimension.chunks_exact(self.count).zip(all_sums.chunks_exact_mut(keys));
+        for (column, (panel, panel_sums)) in (0..).step_by(lanes).zip(panels) {
             for (first_key, out) in (0..).step_by(TILE_ROWS).zip(panel_sums.chunks_mut(TILE_ROWS)) {
+                gradient.prefetch(&key_indices[first_key..][..out.len()], column..column + lanes);
                 let mut sums = [[simd.splat_f32s(0.0); V]; TILE_ROWS];
                 for (tile, heads) in panel.chunks(lanes).enumerate() {
                     if tile_keys[tile].contains(&first_key) {

@@ -1,11 +1,17 @@
 //! Moves heads between `[tokens, heads × size]` buffers and the layouts that the micro-kernel reads.
 
+use std::ops::Range;
+
 use pulp::Simd;
 
 use crate::cpu::element::Element;
 use crate::cpu::gemm::weights::pack_panels;
 use crate::cpu::memory::{Scratch, SharedPtr};
+use crate::cpu::simd::prefetch;
 use crate::cpu::tile::{Lanes, Matrix, as_panel_mut};
+
+/// The floats in a cache line.
+const LINE: usize = 16;
 
 /// Copies `scale` times these heads into a matrix, `[heads, size]`. In their own buffer they are a whole token apart,
 /// which caches handle badly.
@@ -18,7 +24,6 @@ pub fn gather_heads<'a, T: Element>(
     scratch: &'a mut Scratch,
 ) -> Matrix<'a> {
     // An odd number of cache lines spreads the rows over all the cache's sets.
-    const LINE: usize = 16;
     let stride = (size.div_ceil(LINE) | 1) * LINE;
     let floats = scratch.floats(head_indices.len() * stride);
     for (row, head_index) in floats.chunks_exact_mut(stride).zip(head_indices) {
@@ -90,6 +95,16 @@ impl HeadOutput {
             // SAFETY: the caller guarantees the heads.
             |element, value| unsafe { *element += value },
         );
+    }
+
+    /// Prefetches some columns of these heads.
+    #[inline(always)]
+    pub fn prefetch(self, head_indices: &[usize], columns: Range<usize>) {
+        for head_index in head_indices {
+            for column in columns.clone().step_by(LINE) {
+                prefetch(self.data.at(head_index * self.size + column));
+            }
+        }
     }
 
     /// Calls `visit(address, value)` for each element of a packed `[heads, size]` matrix.

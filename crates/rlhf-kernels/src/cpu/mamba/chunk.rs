@@ -77,8 +77,8 @@ fn decays_between<'a>(chunk: &HeadChunk, scratch: &'a mut Scratch) -> &'a [PerTo
     decays
 }
 
-/// Backpropagates through a term `factors[t] × left[t] · (state × vectors[t])`, where the vectors are `B` or `C`. It adds
-/// to their gradient, and returns each token's term.
+/// Backpropagates through a term `factors[t] × left[t] · (state × vectors[t])`, where the vectors are `B` or `C`. It
+/// adds to their gradient, and returns each token's term.
 #[inline(always)]
 fn through_state(
     state: Option<&[f32]>,
