@@ -68,17 +68,27 @@ fn the_time_follows_the_stated_rates_and_the_recommendation_beats_a_poor_layout(
 #[ignore = "needs Open MPI, iproute2 and user namespaces"]
 fn the_traffic_is_what_ranks_really_send() {
     let sandbox = Sandbox::new();
-    let folder = sandbox.add_family("mixtral");
-    resize(&sandbox, &folder, &json!({"hidden_size": 256, "head_dim": 64, "intermediate_size": 128}));
+    // The models are wide enough that the packets' headers are a small part of the bytes.
+    for (family, width) in [("mixtral", 256), ("nemotron_h", 512)] {
+        let sizes = json!({"hidden_size": width, "head_dim": 64, "intermediate_size": 128});
+        resize(&sandbox, &sandbox.add_family(family), &sizes);
+    }
     let online = format!("{ONLINE} rollout.ignore_eos=true --plugin grpo");
-    for (job, ranks, layout) in [
-        (&*online, 4, "--plugin tensor_parallel:size=4"),
-        (&online, 4, "--plugin tensor_parallel --plugin fsdp actor.recompute=true actor.mini_batch_size=2"),
-        (&online, 2, "--plugin expert_parallel rollout.lag=1"),
-        (OFFLINE, 4, "--plugin expert_parallel --plugin fsdp:reduce_dtype=bfloat16 actor.micro_batch_size=2"),
+    for (family, job, ranks, layout) in [
+        ("mixtral", &*online, 4, "--plugin tensor_parallel:size=4"),
+        ("mixtral", &online, 4, "--plugin tensor_parallel --plugin fsdp actor.recompute=true actor.mini_batch_size=2"),
+        ("mixtral", &online, 2, "--plugin expert_parallel rollout.lag=1"),
+        (
+            "mixtral",
+            OFFLINE,
+            4,
+            "--plugin expert_parallel --plugin fsdp:reduce_dtype=bfloat16 actor.micro_batch_size=2",
+        ),
+        ("nemotron_h", &online, 4, "--plugin tensor_parallel --plugin expert_parallel"),
     ] {
         let job = format!(
-            "{job} model.path={folder} --plugin low_var_kl checkpoint.at_end=false actor.max_tokens=1024 {layout}"
+            "{job} model.path=families/{family} --plugin low_var_kl checkpoint.at_end=false actor.max_tokens=1024 \
+             {layout}"
         );
         let script = format!(
             "ip link set lo up && {} --bind-to none --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo \
@@ -91,7 +101,10 @@ fn the_traffic_is_what_ranks_really_send() {
         let sent = counters.split([' ', ':']).find_map(|word| word.parse::<f64>().ok()).unwrap() / f64::from(2 * ranks);
         let traffic = plan(&sandbox, &format!("{job} --ranks {ranks}"))["traffic_gb"].clone();
         let planned: f64 = traffic.as_object().unwrap().values().map(|gb| 1e9 * gb.as_f64().unwrap()).sum();
-        assert!((planned / sent - 1.0).abs() < 0.05, "{layout}: {sent} bytes were sent, and {traffic} planned");
+        assert!(
+            (planned / sent - 1.0).abs() < 0.05,
+            "{family} {layout}: {sent} bytes were sent, and {traffic} planned"
+        );
     }
 }
 
